@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PACKAGES := callbacks datamodules evaluation experiments lightning_modules mining sources
+
+.PHONY: help setup demo data exp test lint bench
+
+help:
+	@echo 'make demo                          train and compare three small models on the toy world'
+	@echo 'make data NAME=gqa                 download a data set'
+	@echo 'make exp NAME=... ARGS="k=v ..."   train an experiment, or resume it'
+	@echo 'make test, make lint, make bench   tests; ruff and mypy; benchmarks'
+	@echo 'make setup                         only create .venv and install'
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/compvqa demo $(ARGS)
+
+data: setup
+	$(BIN)/compvqa data $(or $(NAME),$(error Name a data set: make data NAME=gqa)) $(ARGS)
+
+exp: setup
+	$(BIN)/compvqa train $(or $(NAME),$(error Name an experiment: make exp NAME=gqa_lxmert_sups)) $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+# mypy cannot follow the folder mapping in pyproject.toml, so it checks a package made of links.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed/compvqa
+	ln -s $(addprefix ../../../,$(wildcard compvqa/*.py) $(PACKAGES)) build/typed/compvqa/
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache compvqa
+
+bench: setup
+	$(BIN)/python benchmarks/steps.py $(ARGS)

@@ -1,0 +1,142 @@
+"""An experiment: its composed config, checked and complete, with the classes that it names."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from pydantic import NonNegativeInt
+
+from compvqa.callbacks.checkpoints import CheckpointSettings
+from compvqa.callbacks.run_logger import WandbSettings
+from compvqa.datamodules import DataSettings
+from compvqa.datamodules.plan import AuxiliarySettings
+from compvqa.experiment_files import compose, find_experiment
+from compvqa.lightning_modules import Backbone, BackboneSettings, Regulariser
+from compvqa.lightning_modules.optimisation import OptimiserSettings
+from compvqa.mining import MiningStep
+from compvqa.plugins import find_class
+from compvqa.sources.cache import digest
+from compvqa.sources.settings import Settings, Text
+from compvqa.trainer_settings import TrainerSettings
+from compvqa.validation import validated
+
+# How a run is carried out, as opposed to what it computes. These may change when it resumes.
+_OPERATIONAL = """
+    run_dir allow_code_change wandb.* checkpoint.every_n_steps
+    data.num_workers data.micro_batch_size data.eval_batch_size
+    mining.*.batch_size mining.*.shard_size
+    trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
+    trainer.benchmark trainer.inference_mode trainer.detect_anomaly trainer.profiler
+    trainer.log_every_n_steps trainer.enable_*
+"""
+
+
+class Config(Settings):
+    name: Text
+    preset: str | None = None
+    seed: NonNegativeInt = 0
+    run_dir: Text | None = None
+    allow_code_change: bool = False  # resume, or accept as finished, a run that other code began
+    data: DataSettings
+    backbone: dict[str, Any]
+    regularisers: dict[str, dict[str, Any] | None] = {}
+    auxiliary: AuxiliarySettings = AuxiliarySettings()
+    mining: dict[str, dict[str, Any] | None] = {}
+    optimiser: OptimiserSettings
+    trainer: TrainerSettings
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    wandb: WandbSettings = WandbSettings()
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: Config
+    backbone_class: type[Backbone]
+    backbone_settings: BackboneSettings
+    regularisers: list[Regulariser]  # the active ones
+    mining: dict[str, MiningStep]  # those that are needed, each after what it needs
+
+    @property
+    def reported_checkpoint(self) -> str:
+        """Only val ever selects a checkpoint."""
+        return self.config.checkpoint.report if "val" in self.config.data.evaluate else "last"
+
+    def to_yaml(self) -> str:
+        return OmegaConf.to_yaml(self.config.model_dump())
+
+    def flat(self) -> dict[str, Any]:
+        return dict(flatten(self.config.model_dump()))
+
+    def run_dir(self, suffix: str = "") -> Path:
+        config = self.config
+        if config.run_dir:
+            return Path(config.run_dir).expanduser()
+        parts = [config.name, config.preset, suffix, f"seed{config.seed}", digest(essential(self.flat()))[:8]]
+        return Path("runs", "-".join(filter(None, parts)))
+
+    def plugin_classes(self) -> list[type]:
+        return [self.backbone_class, *map(type, self.regularisers), *map(type, self.mining.values())]
+
+
+def load_experiment(name: str | Path, overrides: Sequence[str] = ()) -> Experiment:
+    """Compose and check a shipped experiment or a YAML file. No data is read."""
+    return check_experiment(compose(find_experiment(str(name)), overrides))
+
+
+def check_experiment(values: Mapping[str, Any]) -> Experiment:
+    config = validated(Config, values)
+    backbone_class = find_class("backbone", config.backbone.get("type"), "backbone.type")
+    backbone_settings = validated(backbone_class.settings_type, config.backbone, "backbone")
+    regularisers = []
+    for name, block in config.regularisers.items():
+        if block is not None:
+            kind, settings = _plugin("regulariser", "regularisers", name, block)
+            regularisers.append(kind(settings, name))
+    active = [regulariser for regulariser in regularisers if regulariser.active]
+
+    def mining_step(name: str) -> MiningStep:
+        kind, settings = _plugin("mining step", "mining", name, config.mining.get(name) or {})
+        return kind(settings)
+
+    needed: dict[str, MiningStep] = {}
+
+    def need(names: Sequence[str]) -> None:
+        for name in names:
+            if name not in needed:
+                step = mining_step(name)
+                need(step.needs())
+                needed[name] = step
+
+    for name in config.mining:  # a misspelling is an error even where the step is not needed
+        mining_step(name)
+    for regulariser in active:
+        need(regulariser.mining_steps())
+    complete = {
+        "backbone": backbone_settings.model_dump(),
+        "regularisers": {regulariser.name: regulariser.settings.model_dump() for regulariser in regularisers},
+        "mining": {name: step.settings.model_dump() for name, step in needed.items()},
+    }
+    return Experiment(config.model_copy(update=complete), backbone_class, backbone_settings, active, needed)
+
+
+def _plugin(kind: str, section: str, name: str, block: Mapping[str, Any]) -> tuple[Any, Any]:
+    block = {**block, "type": block.get("type") or name}
+    found = find_class(kind, block["type"], f"{section}.{name}")
+    return found, validated(found.settings_type, block, f"{section}.{name}")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def essential(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that decide a run's result."""
+    patterns = _OPERATIONAL.split()
+    return {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in patterns)}

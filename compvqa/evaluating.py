@@ -1,0 +1,126 @@
+"""`compvqa eval`: score a finished run, or an experiment's initial weights."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from compvqa.config import Experiment, check_experiment, essential
+from compvqa.datamodules import VqaDataModule
+from compvqa.experiment_files import parse_overrides
+from compvqa.lightning_modules import Backbone, Blueprint, VqaModule
+from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
+from compvqa.plugins import find_class
+from compvqa.preparation import check_features, checked_corpus, initial_backbone
+from compvqa.results import EvaluationProgress, answer_splits, write_results
+from compvqa.run_folder import RunFolder
+from compvqa.sources.answers import answers_digest
+from compvqa.sources.cache import digest
+from compvqa.sources.corpus import Corpus, open_corpus
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.progress import launcher_rank, notice
+from compvqa.trainers import build_trainer
+
+# The checkpoint fixes these, so an override would be recorded and have no effect.
+_TRAINED = (
+    "backbone.",
+    "regularisers.",
+    "optimiser.",
+    "mining.",
+    "auxiliary.",
+    "data.answers.",
+    "seed",
+    "preset",
+)
+_ONE_DEVICE = ("trainer.devices=1", "trainer.num_nodes=1", "trainer.accelerator=auto")
+
+
+def backbone_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    weights = checkpoint["state_dict"].items()
+    return {name.removeprefix("backbone."): tensor for name, tensor in weights if name.startswith("backbone.")}
+
+
+def restored_backbone(checkpoint: Mapping[str, Any]) -> Backbone:
+    """Rebuild a backbone from its checkpoint alone, with no data and no network."""
+    saved = checkpoint[SECTION]
+    blueprint = Blueprint.model_validate(saved["blueprint"])
+    if answers_digest(blueprint.answers) != saved["answers_digest"]:
+        raise UserError("The checkpoint's answer list does not match its digest: the file was edited.")
+    kind = find_class("backbone", saved["backbone"]["type"], "The checkpoint's backbone")
+    backbone = kind(kind.settings_type.model_validate(saved["backbone"]), blueprint)
+    backbone.load_state_dict(backbone_weights(checkpoint))
+    return backbone
+
+
+def checkpoint_facts(experiment: Experiment, checkpoint: Mapping[str, Any], sources: Any) -> dict[str, Any]:
+    return {
+        "checkpoint": experiment.reported_checkpoint,
+        "step": checkpoint[SECTION]["task_step"],
+        "sources": sources,
+    }
+
+
+def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
+    """Score the checkpoint that the run reports. Returns the folder that holds the results.
+
+    That is the run's own if data and settings are the run's. Any other evaluation goes under `evals/`,
+    or to `run_dir`, and leaves the run's results as they are.
+    """
+    run = RunFolder(path)
+    if not run.finished:
+        raise UserError(f"{path} is not a finished run. To finish it, run its training command again.")
+    trained, experiment = run.experiment(), run.experiment(("run_dir=null", *_ONE_DEVICE, *overrides))
+    if not trained.config.trainer.trains:
+        return evaluate_initial_weights(experiment)
+    before, now = essential(trained.flat()), essential(experiment.flat())
+    changed = sorted(key for key in {*before, *now} if before.get(key) != now.get(key) and key != "data.root")
+    if fixed := [key for key in changed if key.startswith(_TRAINED)]:
+        raise UserError(f"Training fixed {some_of(fixed)}, so an evaluation cannot change it.")
+
+    # The run's own choice stands unless it is overridden: val may not be among the splits now.
+    chosen = experiment if "checkpoint" in parse_overrides(overrides) else trained
+    checkpoint = read_checkpoint(run.checkpoints / f"{chosen.reported_checkpoint}.ckpt")
+    backbone = restored_backbone(checkpoint)
+    corpus = open_corpus(experiment.config.data, training=False, answers=backbone.blueprint.answers)
+    check_features(checkpoint[SECTION]["features"], corpus, path)
+    manifest, fingerprints = run.manifest(), corpus.fingerprints()
+    same = not changed and fingerprints.items() <= manifest["data"].items()
+    if experiment.config.run_dir and experiment.run_dir().resolve() != path.resolve():
+        target = RunFolder(experiment.run_dir())
+    else:
+        target = run if same else RunFolder(path / "evals" / digest([now, fingerprints, manifest["steps"]])[:8])
+    facts = checkpoint_facts(chosen, checkpoint, manifest["sources"])
+    _evaluate(experiment, backbone, corpus, target, facts, in_place=target is run)
+    return target
+
+
+def evaluate_initial_weights(experiment: Experiment) -> RunFolder:
+    values = experiment.config.model_dump()
+    values["trainer"]["max_epochs"] = 0
+    experiment = check_experiment({**values, "regularisers": {}})
+    corpus = checked_corpus(experiment)
+    if experiment.backbone_settings.pretrained is None:
+        notice("Scoring random weights, as this experiment has no others. Name a trained run by its folder.")
+    target = RunFolder(experiment.run_dir("initial"))
+    facts = {"checkpoint": "initial", "step": 0, "sources": {}}
+    _evaluate(experiment, initial_backbone(experiment, corpus), corpus, target, facts, in_place=False)
+    return target
+
+
+def _evaluate(
+    experiment: Experiment, backbone: Backbone, corpus: Corpus, target: RunFolder, facts: Any, in_place: bool
+) -> None:
+    config, first_rank = experiment.config, launcher_rank() == 0
+    if not in_place and target.checkpoints.exists():
+        raise UserError(f"{target.path} holds a trained run, whose results would be lost. Choose another run_dir.")
+    trainer = build_trainer(config, callbacks=[EvaluationProgress()])
+    with target.owned() if first_rank else nullcontext():
+        module = VqaModule(backbone, corpus.store.identity, config.optimiser)
+        answers = answer_splits(trainer, module, VqaDataModule(corpus, config.data, backbone.tokeniser))
+        if first_rank:
+            if not in_place:
+                target.begin(experiment, corpus.fingerprints(), steps=facts["step"], sources=facts["sources"])
+            write_results(target.path, experiment, corpus, answers, facts)
+            target.update(finished=True)

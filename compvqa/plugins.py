@@ -1,0 +1,50 @@
+"""Finds backbones, regularisers and mining steps by built-in name or by import path."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from compvqa.sources.errors import UserError, suggestion
+
+BUILT_IN = {
+    "backbone": {
+        "lxmert": "compvqa.lightning_modules.backbones.lxmert.Lxmert",
+    },
+    "regulariser": {
+        "sups": "compvqa.callbacks.sups.Sups",
+    },
+    "mining step": {
+        "image_supports": "compvqa.mining.image_supports.ImageSupports",
+        "question_supports": "compvqa.mining.question_supports.QuestionSupports",
+    },
+}
+_BASES = {
+    "backbone": "compvqa.lightning_modules.Backbone",
+    "regulariser": "compvqa.lightning_modules.Regulariser",
+    "mining step": "compvqa.mining.MiningStep",
+}
+
+
+def find_class(kind: str, name: object, key: str) -> Any:
+    """The class that the setting `key` names."""
+    path = BUILT_IN[kind].get(str(name), str(name))
+    if "." not in path:
+        raise UserError(
+            f"{key}: unknown {kind} '{name}'. {suggestion(path, BUILT_IN[kind])} "
+            "Your own is named by import path, as in `type: my_module.MyClass`."
+        )
+    if str(Path.cwd()) not in sys.path:  # last, so that a user's `datasets.py` hides no library
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = _import(path)
+    except (ModuleNotFoundError, AttributeError) as error:
+        raise UserError(f"{key}: cannot import '{path}' ({error}). Is it in the working folder?") from error
+    if not (isinstance(found, type) and issubclass(found, _import(_BASES[kind]))):
+        raise UserError(f"{key}: '{path}' is not a subclass of {_BASES[kind]}.")
+    return found
+
+
+def _import(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(import_module(module), name)

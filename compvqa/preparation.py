@@ -1,0 +1,118 @@
+"""Everything that happens before a Trainer exists: converting, checking, mining and building the model."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from compvqa.config import Experiment
+from compvqa.datamodules import StepPlan
+from compvqa.datamodules.vqa_datamodule import Training
+from compvqa.lightning_modules import Backbone
+from compvqa.lightning_modules.vqa_module import torch_seed
+from compvqa.mining import Mine
+from compvqa.sources.answers import read_answer_list
+from compvqa.sources.cache import Artefact
+from compvqa.sources.catalogue import fetch_data_set
+from compvqa.sources.corpus import Corpus, data_root, missing_parts, open_corpus
+from compvqa.sources.errors import UserError
+from compvqa.sources.progress import notice
+
+
+@dataclass(frozen=True)
+class Prepared:
+    corpus: Corpus
+    mined: dict[str, Artefact]
+
+    def fingerprints(self) -> dict[str, Any]:
+        mined = {f"mining.{name}": artefact.fingerprint for name, artefact in self.mined.items()}
+        return self.corpus.fingerprints() | mined
+
+
+def download_inputs(experiment: Experiment) -> None:
+    """Fetch the data, weights and lists that the experiment reads, so that it then needs no network."""
+    data = experiment.config.data
+    root, training = data_root(data), experiment.config.trainer.trains
+    steps = list(experiment.mining.values()) if training else []
+    if parts := missing_parts(data, root, training, photos=any(step.reads_photos() for step in steps)):
+        fetch_data_set(data.name, root, parts)
+    if data.answers.file:
+        read_answer_list(data.answers.file, root, "data.answers.file", data.answers.digest)
+    experiment.backbone_class.fetch(experiment.backbone_settings, root)
+    for step in steps:
+        step.fetch(root)
+
+
+def checked_corpus(experiment: Experiment) -> Corpus:
+    """Convert the data, and check it against all that will use it."""
+    training = experiment.config.trainer.trains
+    corpus = open_corpus(experiment.config.data, training=training)
+    if pretrained := experiment.backbone_settings.pretrained:
+        expected = {"extractor": pretrained.extractor, "colour_order": pretrained.colour_order}
+        check_features(expected, corpus, pretrained.weights)
+    for step in experiment.mining.values() if training else ():
+        step.check(corpus)
+    return corpus
+
+
+def mine(experiment: Experiment, corpus: Corpus) -> Prepared:
+    mined: dict[str, Artefact] = {}
+    for name, step in experiment.mining.items() if experiment.config.trainer.trains else ():
+        mined[name] = step.build(Mine(corpus, dict(mined), _mining_device(experiment)))
+        if summary := mined[name].report.get("summary"):
+            notice(summary)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    return Prepared(corpus, mined)
+
+
+def check_features(expected: Mapping[str, Any], corpus: Corpus, owner: object) -> None:
+    """Weights on another extractor's features run without complaint, and lose half their accuracy."""
+    for name, value in expected.items():
+        if value is not None and value != corpus.store.identity[name]:
+            raise UserError(
+                f"{owner} was trained on features whose {name} is '{value}', but that of the features in "
+                f"{corpus.root} is '{corpus.store.identity[name]}'. Use the right features. If these are the right "
+                "ones under another file name, declare data.features.extractor and data.features.colour_order."
+            )
+
+
+def initial_backbone(experiment: Experiment, corpus: Corpus) -> Backbone:
+    """A function of the seed, the backbone's settings and the data: regularisers play no part."""
+    settings = experiment.backbone_settings
+    blueprint = experiment.backbone_class.design(settings, corpus)
+    torch.manual_seed(torch_seed(experiment.config.seed, "backbone"))
+    backbone = experiment.backbone_class(settings, blueprint)
+    backbone.initialise(corpus)
+    return backbone
+
+
+def step_plan(experiment: Experiment, corpus: Corpus) -> StepPlan:
+    config = experiment.config
+    auxiliary = config.auxiliary if any(each.auxiliary for each in experiment.regularisers) else None
+    rows = corpus.labelled_rows
+    return StepPlan(config.seed, rows, config.data.batch_size, auxiliary, config.trainer.limit_train_batches)
+
+
+def plan_training(experiment: Experiment, prepared: Prepared, backbone: Backbone) -> Training:
+    plan = step_plan(experiment, prepared.corpus)
+    task, auxiliary = (
+        {
+            regulariser.name: regulariser.draws(prepared.corpus, prepared.mined, backbone)
+            for regulariser in experiment.regularisers
+            if regulariser.auxiliary == kind
+        }
+        for kind in (False, True)
+    )
+    return Training(plan, experiment.config.trainer.validations(plan.epoch_task_steps), task, auxiliary)
+
+
+def _mining_device(experiment: Experiment) -> str:
+    trainer = experiment.config.trainer
+    if trainer.accelerator == "cpu" or not torch.cuda.is_available():
+        return "cpu"
+    local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    devices = trainer.devices if isinstance(trainer.devices, list) else range(torch.cuda.device_count())
+    return f"cuda:{devices[local_rank % len(devices)]}"

@@ -1,0 +1,50 @@
+"""Checks the devices that the settings ask for against those that the launcher gave."""
+
+import os
+
+import torch
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from compvqa.sources.errors import UserError
+from compvqa.trainer_settings import TrainerSettings
+
+
+def devices_per_node(settings: TrainerSettings) -> int:
+    if isinstance(settings.devices, list):
+        return len(settings.devices)
+    if isinstance(settings.devices, int) and settings.devices > 0:
+        return settings.devices
+    return 1 if settings.accelerator == "cpu" else max(1, torch.cuda.device_count())
+
+
+def cluster_environment(settings: TrainerSettings) -> ClusterEnvironment:
+    """How the ranks find each other. A mismatch is refused here, since at the rendezvous it would hang."""
+    devices, nodes = devices_per_node(settings), settings.num_nodes
+    environment: ClusterEnvironment
+    if TorchElasticEnvironment.detect():
+        launcher, environment = "torchrun", TorchElasticEnvironment()
+        given = (
+            int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"]),
+            int(os.environ["WORLD_SIZE"]),
+        )
+    elif "SLURM_STEP_ID" in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        launcher, environment = "srun", SLURMEnvironment(auto_requeue=False)
+        given = int(os.environ["SLURM_STEP_NUM_NODES"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
+    elif nodes > 1 and not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
+        raise UserError(
+            f"trainer.num_nodes={nodes}, but nothing has started the other nodes. "
+            "Launch with srun or torchrun, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node."
+        )
+    else:
+        return LightningEnvironment()  # it starts the node's other ranks itself
+    if given != (nodes, nodes * devices):
+        raise UserError(
+            f"{launcher} started {given[1]} processes on {given[0]} nodes, but trainer.num_nodes={nodes} and "
+            f"trainer.devices={devices} ask for {nodes * devices} on {nodes}. Make them agree."
+        )
+    return environment

@@ -1,0 +1,89 @@
+"""The `trainer` block: Lightning's Trainer arguments, less those that would break a promise of ours."""
+
+from typing import Any, Literal
+
+from lightning.fabric.plugins.precision.precision import _PRECISION_INPUT
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from compvqa.datamodules.plan import as_steps
+from compvqa.sources.settings import Settings
+
+_NOT_OFFERED = {
+    "limit_val_batches limit_test_batches limit_predict_batches": "an evaluation set is never shrunk",
+    "fast_dev_run overfit_batches barebones": "for a quick run use preset=tiny with trainer.max_steps",
+    "logger default_root_dir enable_autolog_hparams": "logs go to run_dir and to W&B (see wandb.*)",
+    "callbacks plugins": "plug-ins are listed under `regularisers`",
+    "enable_checkpointing": "checkpoints are set under checkpoint.*",
+    "min_epochs min_steps max_time": "a run's length is set by trainer.max_epochs and trainer.max_steps",
+    "use_distributed_sampler reload_dataloaders_every_n_epochs": "the step plan decides what each rank loads",
+}
+
+
+class TrainerSettings(Settings):
+    """Steps are task steps of the global batch, whatever the devices and the accumulation."""
+
+    max_epochs: NonNegativeInt | None = None
+    max_steps: int = -1
+    limit_train_batches: PositiveInt | float | None = None
+    val_check_interval: PositiveInt | float | None = None
+    check_val_every_n_epoch: PositiveInt | None = 1
+    accumulate_grad_batches: PositiveInt = 1  # splits the global batch; it does not enlarge it
+    gradient_clip_val: NonNegativeFloat | None = None
+    gradient_clip_algorithm: Literal["norm", "value"] | None = None
+    precision: _PRECISION_INPUT = "32-true"
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    devices: int | list[int] | Literal["auto"] = 1
+    num_nodes: PositiveInt = 1
+    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"] = "auto"
+    sync_batchnorm: bool = False
+    deterministic: bool | Literal["warn"] | None = None
+    benchmark: bool | None = None
+    inference_mode: bool = True
+    detect_anomaly: bool = False
+    profiler: Literal["simple", "advanced", "pytorch"] | None = None
+    num_sanity_val_steps: Literal[0] = 0  # inputs are checked before training instead
+    log_every_n_steps: PositiveInt = 50
+    enable_progress_bar: bool = True
+    enable_model_summary: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_refusals(cls, values: Any) -> Any:
+        for names, reason in _NOT_OFFERED.items():
+            for name in names.split():
+                if isinstance(values, dict) and name in values:
+                    raise ValueError(f"{name} cannot be set: {reason}")
+        return values
+
+    @field_validator("limit_train_batches", "val_check_interval")
+    @classmethod
+    def _count_or_fraction(cls, value: int | float | None) -> int | float | None:
+        if value is not None and isinstance(value, float) and not 0 < value <= 1:
+            raise ValueError("should be a number of steps, or a fraction of an epoch above 0 and up to 1.0")
+        return value
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> "TrainerSettings":
+        if self.max_epochs is None and self.max_steps < 0:
+            raise ValueError("set max_epochs or max_steps, which the learning-rate schedule needs")
+        return self
+
+    @property
+    def trains(self) -> bool:
+        return self.max_epochs != 0 and self.max_steps != 0
+
+    def validations(self, epoch_steps: int) -> list[int]:
+        """The task steps after which to validate. The last is the run's length."""
+        limits = [self.max_steps] * (self.max_steps >= 0) + [(self.max_epochs or 0) * epoch_steps] * bool(
+            self.max_epochs
+        )
+        total, interval = min(limits), self.val_check_interval
+        if isinstance(interval, int):
+            points = list(range(interval, total, interval))
+        else:
+            per_epoch = epoch_steps // as_steps(interval, epoch_steps)
+            every = self.check_val_every_n_epoch or 1
+            starts = range((every - 1) * epoch_steps, total, every * epoch_steps)
+            points = [start + epoch_steps * part // per_epoch for start in starts for part in range(1, per_epoch + 1)]
+        return [*(point for point in points if point < total), total]

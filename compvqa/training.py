@@ -1,0 +1,97 @@
+"""`compvqa train`: start or resume a run, then evaluate it."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from compvqa.callbacks.checkpoints import Checkpoints
+from compvqa.callbacks.journal import Journal, numeric_scores
+from compvqa.callbacks.run_logger import RunLogger
+from compvqa.callbacks.stop_signals import StopSignals
+from compvqa.config import Experiment
+from compvqa.datamodules import VqaDataModule
+from compvqa.evaluating import backbone_weights, checkpoint_facts, evaluate_initial_weights, restored_backbone
+from compvqa.lightning_modules import VqaModule
+from compvqa.lightning_modules.checkpoint_format import read_checkpoint
+from compvqa.preparation import checked_corpus, initial_backbone, mine, plan_training, step_plan
+from compvqa.results import EvaluationProgress, answer_splits, write_results
+from compvqa.run_folder import RunFolder
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.progress import launcher_rank, notice
+from compvqa.topology import cluster_environment
+from compvqa.trainers import accumulation, build_trainer
+
+
+def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
+    """Train to the end from wherever the run folder stands. A finished run is left as it is.
+
+    Args:
+        callbacks: further Lightning callbacks, for watching a run from Python.
+    """
+    config = experiment.config
+    if not config.trainer.trains:
+        return evaluate_initial_weights(experiment)
+    cluster_environment(config.trainer)
+    accumulation(config)
+    run = RunFolder(experiment.run_dir())
+    run.check_settings(experiment)
+    corpus = checked_corpus(experiment)
+    with run.owned() if launcher_rank() == 0 else nullcontext():
+        run.check_settings(experiment)  # another job may have written here since
+        _train(experiment, run, corpus, callbacks)
+    return run
+
+
+def _train(experiment: Experiment, run: RunFolder, corpus: Corpus, callbacks: tuple[Any, ...]) -> None:
+    config, first_rank = experiment.config, launcher_rank() == 0
+    steps = config.trainer.validations(step_plan(experiment, corpus).epoch_task_steps)[-1]
+    last = read_checkpoint(run.last) if run.last.exists() else None
+    # Before mining, so that missing weights are reported at once.
+    backbone = restored_backbone(last) if last else initial_backbone(experiment, corpus)
+    prepared = mine(experiment, corpus)
+    run.check_inputs(prepared.fingerprints(), steps)
+    if run.finished and run.manifest()["steps"] == steps:
+        notice(f"{run.path} is already finished.")
+        return
+    schedule = plan_training(experiment, prepared, backbone)
+    position, log_rows = (last["global_step"], last["callbacks"]["Journal"]["log_rows"]) if last else (0, 0)
+    del last
+
+    module = VqaModule(backbone, corpus.store.identity, config.optimiser, schedule)
+    data = VqaDataModule(corpus, config.data, backbone.tokeniser, schedule)
+    logger = RunLogger(run.path, lambda: module.task_steps_done)
+    journal, signals = Journal(logger, data, config.trainer.enable_progress_bar), StopSignals()
+    control = [signals, journal, Checkpoints(run.checkpoints, config.checkpoint, journal, signals)]
+    trainer = build_trainer(
+        config,
+        unused_parameters=bool(schedule.auxiliary_draws),
+        callbacks=[*experiment.regularisers, *callbacks, *control, EvaluationProgress()],
+        logger=logger,
+        max_epochs=len(schedule.validations),
+        accumulate_grad_batches=accumulation(config),
+        limit_val_batches=None if "val" in config.data.evaluate else 0,
+    )
+    sources = {name: each.report["source"] for name, each in prepared.mined.items() if "source" in each.report}
+    if first_rank:
+        reports = {name: artefact.report for name, artefact in prepared.mined.items()}
+        run.begin(experiment, prepared.fingerprints(), steps=steps, mining=reports, sources=sources)
+        logger.start(config.wandb, run.manifest()["id"], experiment.flat(), log_rows)
+        notice(
+            f"{'Resuming' if position else 'Starting'} {run.path}: {steps} steps of {config.data.batch_size} questions."
+        )
+    succeeded = False
+    try:
+        if position < schedule.stretch_ends[-1]:
+            trainer.fit(module, datamodule=data, ckpt_path=run.last if position else None, weights_only=True)
+        checkpoint = read_checkpoint(run.checkpoints / f"{experiment.reported_checkpoint}.ckpt")
+        backbone.load_state_dict(backbone_weights(checkpoint))
+        answers = answer_splits(trainer, module, data)
+        if first_rank:
+            facts = checkpoint_facts(experiment, checkpoint, sources)
+            metrics = write_results(run.path, experiment, corpus, answers, facts)
+            run.update(finished=True)
+            logger.log_results(
+                {k: v for split in metrics for k, v in numeric_scores(f"final/{split}", metrics[split]).items()}
+            )
+        succeeded = True
+    finally:
+        logger.close(succeeded)

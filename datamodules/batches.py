@@ -1,0 +1,44 @@
+"""What a model is given. Masks are True on real positions. B rows, L tokens, R regions, A answers."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Tokens(NamedTuple):
+    ids: Tensor  # [B, L]
+    mask: Tensor  # [B, L]
+    offsets: Tensor  # [B, L, 2] character spans; empty on special tokens and padding
+
+    @property
+    def word_mask(self) -> Tensor:
+        """[B, L], True on tokens that stand for part of the text."""
+        return self.offsets[..., 1] > self.offsets[..., 0]
+
+
+class Regions(NamedTuple):
+    features: Tensor  # [B, R, width]
+    boxes: Tensor  # [B, R, 4] as x1, y1, x2, y2 in 0..1
+    mask: Tensor  # [B, R]
+
+
+class Targets(NamedTuple):
+    scores: Tensor  # [B, A] in 0..1; a row is all zero if its answers are outside the vocabulary
+
+
+class Samples(NamedTuple):
+    rows: Tensor  # [B], in the split's table
+    questions: Tokens
+    images: Regions
+    targets: Targets | None = None
+
+
+class Batch(NamedTuple):
+    """One rank's share of one pass of a planned step."""
+
+    position: int  # of the step, among all optimiser steps
+    task_step: int  # task steps before this one; an auxiliary step shares the number of the one it follows
+    share: int  # which of the step's equal shares this is
+    closes_step: bool  # whether the optimiser steps after this pass
+    samples: Samples | None  # None on a purely auxiliary step
+    drawn: dict[str, Any]  # what each regulariser that acts on this step drew

@@ -1,0 +1,58 @@
+"""Turns rows of a split into tensors."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from compvqa.datamodules.batches import Regions, Samples, Targets, Tokens
+from compvqa.datamodules.plan import Step, stream
+from compvqa.datamodules.tokeniser import Tokeniser
+from compvqa.sources.corpus import Corpus
+
+
+class Loader:
+    """One split. A `row` is a question in its table; an `image` is an index into the table's `image_ids`."""
+
+    def __init__(self, corpus: Corpus, split: str, tokeniser: Tokeniser, shuffle_images: bool = False) -> None:
+        self.table, self.tokeniser = corpus.tables[split], tokeniser
+        self._store, self._store_rows = corpus.store, corpus.store_rows[split]
+        self._answer_index = {answer: index for index, answer in enumerate(corpus.answers)}
+        if shuffle_images:  # one cycle through all images, so that none keeps its place
+            cycle = stream(0, "shuffled images").permutation(len(self._store_rows))
+            self._store_rows = self._store_rows[np.roll(cycle, 1)[np.argsort(cycle)]]
+
+    def texts(self, rows: Iterable[int]) -> list[str]:
+        return self.table.values("text", rows)
+
+    def images_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(self.table.image_numbers[rows])
+
+    def tokens(self, texts: Sequence[str]) -> Tokens:
+        return self.tokeniser(texts)
+
+    def regions(self, images: Sequence[int] | np.ndarray) -> Regions:
+        return Regions(*map(torch.from_numpy, self._store.gather(self._store_rows[np.asarray(images)])))
+
+    def targets(self, rows: np.ndarray) -> Targets:
+        scores = np.zeros((len(rows), len(self._answer_index)), np.float32)
+        labels = zip(self.table.values("targets", rows), self.table.values("target_scores", rows), strict=True)
+        for target, (answers, values) in zip(scores, labels, strict=True):
+            for answer, value in zip(answers, values, strict=True):
+                if answer in self._answer_index:
+                    target[self._answer_index[answer]] = value
+        return Targets(torch.from_numpy(scores))
+
+    def samples(self, rows: np.ndarray, labelled: bool = False) -> Samples:
+        questions, images = self.tokens(self.texts(rows)), self.regions(self.images_of(rows))
+        return Samples(torch.tensor(rows), questions, images, self.targets(rows) if labelled else None)
+
+
+class Draws(Protocol):
+    """Chooses and loads what a regulariser needs for a step. It runs in loader workers, so holds no model.
+
+    It takes its randomness from `step.rng` alone, and returns tensors in tuples, lists or dicts.
+    """
+
+    def __call__(self, step: Step, load: Loader) -> Any: ...

@@ -1,0 +1,112 @@
+"""The step plan: all that is random about training data, as a pure function of seed and position.
+
+That gives exact resume, the same batches on any number of ranks, and agreement on auxiliary steps.
+"""
+
+import zlib
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from compvqa.sources.errors import UserError
+from compvqa.sources.settings import Settings
+
+
+class AuxiliarySettings(Settings):
+    """When auxiliary regularisers act. They share one draw, as in the skills paper."""
+
+    p_sep: float = Field(0.1, ge=0, le=1)  # the share of task steps that they accompany
+    update: Literal["separate", "joint"] = "separate"  # an optimiser step of their own, or the task's
+
+
+def stream(seed: int, name: str, *counters: int) -> np.random.Generator:
+    """A generator of its own for each purpose, so that adding a draw changes no other."""
+    return np.random.default_rng([seed, zlib.crc32(name.encode()), *counters])
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimiser step, seen from one of its equal shares (ranks x accumulation passes)."""
+
+    seed: int
+    position: int
+    task_step: int
+    rows: np.ndarray  # the global batch, as rows of the training table
+    task: bool
+    auxiliary: bool
+    share: int = 0
+    shares: int = 1
+
+    def rng(self, name: str) -> np.random.Generator:
+        """The same on every rank: draw for the whole batch, then keep `[step.own]`."""
+        return stream(self.seed, name, self.task_step)
+
+    @property
+    def own(self) -> slice:
+        size = len(self.rows) // self.shares
+        return slice(self.share * size, (self.share + 1) * size)
+
+    def for_share(self, share: int, shares: int) -> "Step":
+        return replace(self, share=share, shares=shares)
+
+
+@dataclass
+class StepPlan:
+    """Every epoch has N task steps of full batches, and round(p_sep * N) auxiliary ones at seeded places."""
+
+    seed: int
+    rows: np.ndarray  # the labelled rows
+    batch_size: int
+    auxiliary: AuxiliarySettings | None = None
+    epoch_limit: int | float | None = None  # task steps per epoch, as a count or a fraction
+    _layouts: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        available = len(self.rows) // self.batch_size
+        if not available:
+            raise UserError(f"data.batch_size is {self.batch_size}, but only {len(self.rows)} questions train.")
+        self.epoch_task_steps = as_steps(self.epoch_limit, available)
+        self._gated = round(self.auxiliary.p_sep * self.epoch_task_steps) if self.auxiliary else 0
+        if self.auxiliary and self.auxiliary.p_sep and not self._gated:
+            raise UserError(
+                f"auxiliary.p_sep={self.auxiliary.p_sep} gives no auxiliary step in an epoch of "
+                f"{self.epoch_task_steps} steps. Raise it, or lower data.batch_size."
+            )
+        self._separate = self.auxiliary is not None and self.auxiliary.update == "separate"
+        self.epoch_length = self.epoch_task_steps + self._gated * self._separate
+
+    def step(self, position: int) -> Step:
+        epoch, place = divmod(position, self.epoch_length)
+        order, gated = self._layout(epoch)
+        if self._separate:
+            auxiliary_places = gated + np.arange(1, len(gated) + 1)
+            passed = int(np.searchsorted(auxiliary_places, place, side="right"))
+            auxiliary = bool(passed and auxiliary_places[passed - 1] == place)
+            task, index = not auxiliary, place - passed
+        else:
+            task, auxiliary, index = True, place in gated, place
+        rows = order[index * self.batch_size : (index + 1) * self.batch_size]
+        return Step(self.seed, position, epoch * self.epoch_task_steps + index, rows, task, auxiliary)
+
+    def position_after(self, task_steps: int) -> int:
+        """How many optimiser steps the first `task_steps` take, with the auxiliary steps that follow them."""
+        epoch, index = divmod(task_steps, self.epoch_task_steps)
+        auxiliary = int(np.searchsorted(self._layout(epoch)[1], index)) if self._separate and index else 0
+        return epoch * self.epoch_length + index + auxiliary
+
+    def _layout(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The epoch's row order, and the task steps that have an auxiliary part."""
+        if epoch not in self._layouts:
+            order = stream(self.seed, "order", epoch).permutation(self.rows)
+            gated = stream(self.seed, "auxiliary", epoch).choice(self.epoch_task_steps, self._gated, replace=False)
+            self._layouts = {epoch: (order, np.sort(gated))}
+        return self._layouts[epoch]
+
+
+def as_steps(amount: int | float | None, whole: int) -> int:
+    """Lightning's convention: an int counts steps, a float is a fraction of the epoch."""
+    if amount is None:
+        return whole
+    return max(1, min(whole, amount if isinstance(amount, int) else int(amount * whole)))

@@ -1,0 +1,60 @@
+"""One tokeniser type for all backbones, with character offsets and a form that fits in a checkpoint."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+
+from compvqa.datamodules.batches import Tokens
+from compvqa.sources.errors import UserError, first_line
+
+
+class Tokeniser:
+    """Wraps a `tokenizers.Tokenizer`, given as its JSON. Questions are cut at `max_tokens`."""
+
+    def __init__(self, definition: str, max_tokens: int, pad: str = "[PAD]", mask: str = "[MASK]") -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._tokenizer.enable_truncation(max_tokens)
+        self._tokenizer.no_padding()
+        self.pad_id, self.mask_id = self._tokenizer.token_to_id(pad), self._tokenizer.token_to_id(mask)
+        if self.pad_id is None or self.mask_id is None:
+            raise UserError(f"The tokeniser needs the tokens {pad} and {mask}.")
+
+    def __len__(self) -> int:
+        return self._tokenizer.get_vocab_size()
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    def __call__(self, texts: Sequence[str]) -> Tokens:
+        """Pad to the longest text."""
+        encodings = [self._tokenizer.encode(text) for text in texts]  # no thread pool: workers are forked
+        lengths = np.array([len(encoding) for encoding in encodings])
+        ids = np.full((len(texts), lengths.max()), self.pad_id)
+        offsets = np.zeros((*ids.shape, 2), np.int64)
+        for row, (encoding, length) in enumerate(zip(encodings, lengths, strict=True)):
+            ids[row, :length], offsets[row, :length] = encoding.ids, encoding.offsets
+        mask = np.arange(ids.shape[1]) < lengths[:, None]
+        return Tokens(torch.from_numpy(ids), torch.from_numpy(mask), torch.from_numpy(offsets))
+
+
+def bert_definition(name: str, root: Path) -> str:
+    """The tokeniser of a hub model, of a saved folder, or of a `vocab.txt` in the data root or at a path."""
+    path = next((path for path in (root / name, Path(name).expanduser()) if path.exists()), None)
+    if path and path.is_file():
+        return tokenizers.BertWordPieceTokenizer(_numbered(path.read_text("utf-8-sig").splitlines())).to_str()
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(path or name).backend_tokenizer.to_str()
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot load the tokeniser '{name}' ({first_line(error)}). "
+            "Set backbone.tokeniser to a hub name, a saved folder or a vocab.txt."
+        ) from error
+
+
+def _numbered(tokens: Iterable[str]) -> dict[str, int]:
+    return {token: index for index, token in enumerate(tokens)}

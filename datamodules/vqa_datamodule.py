@@ -1,0 +1,146 @@
+"""The DataModule. One class serves every data set, since prepared data no longer shows its format."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from lightning import LightningDataModule, Trainer
+from pydantic import NonNegativeInt, PositiveInt
+from torch.utils.data import DataLoader, Dataset
+
+from compvqa.datamodules.batches import Batch, Samples
+from compvqa.datamodules.loading import Draws, Loader
+from compvqa.datamodules.plan import StepPlan
+from compvqa.datamodules.tokeniser import Tokeniser
+from compvqa.datamodules.workers import leave_signals_to_the_trainer
+from compvqa.evaluation.splits import score_split
+from compvqa.evaluation.vqa import Rule
+from compvqa.sources.corpus import Corpus, CorpusSettings
+
+
+class DataSettings(CorpusSettings):
+    batch_size: PositiveInt = 32  # global: over all devices and accumulation passes
+    micro_batch_size: PositiveInt | None = None  # the most rows on a device at once
+    eval_batch_size: PositiveInt = 256
+    num_workers: NonNegativeInt = 4
+    shuffle_images: bool = False  # a control: evaluate every question on another image
+    vqa_rule: Rule = "official"
+
+
+@dataclass
+class Training:
+    """What to train on, and for how long.
+
+    Attributes:
+        validations: the task steps after which to validate; the last ends the run. Lightning sees the
+            stretch up to each as one epoch.
+        task_draws, auxiliary_draws: by regulariser name, for each kind of step.
+    """
+
+    plan: StepPlan
+    validations: list[int]
+    task_draws: Mapping[str, Draws] = field(default_factory=dict)
+    auxiliary_draws: Mapping[str, Draws] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.stretch_ends = [self.plan.position_after(task_steps) for task_steps in self.validations]
+
+    def stretch_of(self, position: int) -> int:
+        return int(np.searchsorted(self.stretch_ends, position, side="right"))
+
+
+@dataclass
+class PlannedBatches(Dataset[Batch]):
+    """One rank's passes for a range of steps."""
+
+    training: Training
+    load: Loader
+    positions: range
+    passes: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+    def __len__(self) -> int:
+        return len(self.positions) * self.passes
+
+    def __getitem__(self, index: int) -> Batch:
+        offset, turn = divmod(index, self.passes)
+        step = self.training.plan.step(self.positions[offset])
+        step = step.for_share(turn * self.ranks + self.rank, self.passes * self.ranks)
+        draws = {
+            **(self.training.task_draws if step.task else {}),
+            **(self.training.auxiliary_draws if step.auxiliary else {}),
+        }
+        samples = self.load.samples(step.rows[step.own], labelled=True) if step.task else None
+        drawn = {name: draw(step, self.load) for name, draw in draws.items()}
+        return Batch(step.position, step.task_step, step.share, turn == self.passes - 1, samples, drawn)
+
+
+@dataclass
+class EvaluationBatches(Dataset[Samples]):
+    """The same batches on any number of ranks, dealt out in turn.
+
+    A rank that runs short repeats an early batch to stay in step; repeats are dropped on gathering.
+    """
+
+    load: Loader
+    batch_size: int
+    rank: int = 0
+    ranks: int = 1
+
+    def __post_init__(self) -> None:
+        self._batches = math.ceil(len(self.load.table) / self.batch_size)
+
+    def __len__(self) -> int:
+        return math.ceil(self._batches / self.ranks)
+
+    def __getitem__(self, index: int) -> Samples:
+        if index >= len(self):
+            raise IndexError(index)
+        start = (index * self.ranks + self.rank) % self._batches * self.batch_size
+        return self.load.samples(np.arange(start, min(start + self.batch_size, len(self.load.table))))
+
+
+class VqaDataModule(LightningDataModule):
+    def __init__(
+        self, corpus: Corpus, settings: DataSettings, tokeniser: Tokeniser, training: Training | None = None
+    ) -> None:
+        super().__init__()
+        self.corpus, self.settings, self.tokeniser, self.training = corpus, settings, tokeniser, training
+        self.test_split = settings.evaluation_splits[-1]  # the one that `Trainer.test` answers
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        """What is left of the current stretch, so a resumed run loads nothing that it has used."""
+        assert self.training is not None and self.trainer is not None
+        trainer = self.trainer
+        end = self.training.stretch_ends[self.training.stretch_of(trainer.global_step)]
+        load = Loader(self.corpus, self.settings.train, self.tokeniser)
+        shares = (trainer.accumulate_grad_batches, trainer.global_rank, trainer.world_size)
+        return self._serve(PlannedBatches(self.training, load, range(trainer.global_step, end), *shares), trainer)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader("val")
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader(self.test_split)
+
+    def score(self, split: str, answers: Sequence[str]) -> dict[str, Any]:
+        """The data set's official metrics, given one answer per row of the split."""
+        return score_split(self.corpus, split, answers, self.settings.vqa_rule)
+
+    def _evaluation_loader(self, split: str) -> DataLoader[Any]:
+        assert self.trainer is not None
+        load = Loader(self.corpus, split, self.tokeniser, self.settings.shuffle_images)
+        ranks = (self.trainer.global_rank, self.trainer.world_size)
+        return self._serve(EvaluationBatches(load, self.settings.eval_batch_size, *ranks), self.trainer)
+
+    def _serve(self, batches: Dataset[Any], trainer: Trainer) -> DataLoader[Any]:
+        return DataLoader(
+            batches,
+            batch_size=None,
+            num_workers=self.settings.num_workers,
+            worker_init_fn=leave_signals_to_the_trainer,
+            pin_memory=trainer.strategy.root_device.type == "cuda",
+        )

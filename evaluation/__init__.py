@@ -1,0 +1,1 @@
+"""Scorers and their reports. Imports no torch."""

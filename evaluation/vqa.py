@@ -1,0 +1,57 @@
+"""VQA accuracy, under each of the normalisation rules that published figures use."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from compvqa.evaluation.scores import Matching, Mean, MeanPerKey
+from compvqa.sources.errors import UserError
+from compvqa.sources.questions import Question
+from compvqa.sources.vqa_text import leave_one_out_score, normalised, trimmed, without_punctuation
+
+Rule = Literal["official", "legacy", "normalized"]
+
+
+def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> float:
+    """One question's accuracy, from 0 to 1.
+
+    official: both sides are normalised, unless all annotators agree.
+    legacy: the prediction always is; the answers only lose punctuation, unless all annotators agree.
+    normalized: both sides always are.
+    """
+    if not question.answers:
+        raise UserError(
+            f"Question {question.id} has no annotators' answers, which VQA accuracy needs. "
+            "Use the official annotation file; LXMERT's files keep only soft targets."
+        )
+    prediction = trimmed(prediction)
+    answers = question.answers if rule == "legacy" else [trimmed(answer) for answer in question.answers]
+    unanimous = len(set(answers)) == 1
+    if rule != "official" or not unanimous:
+        prediction = normalised(prediction)
+    if rule == "normalized" or not unanimous:
+        answers = list(map(without_punctuation if rule == "legacy" else normalised, answers))
+    matches = answers.count(prediction)
+    return leave_one_out_score(matches, len(answers)) if len(answers) > 1 else float(matches)
+
+
+def score_vqa(
+    questions: Iterable[Question],
+    predictions: Mapping[str, str],
+    *,
+    rule: Rule = "official",
+    partial: bool = False,
+) -> dict[str, Any]:
+    overall, answer_types, question_types = Mean(), MeanPerKey(), MeanPerKey()
+    matching = Matching(predictions, partial)
+    for question, prediction in matching.pairs(questions):
+        score = vqa_score(question, prediction, rule)
+        overall.add(score)
+        answer_types.add(question.answer_type, score)
+        question_types.add(question.question_type, score)
+    return {
+        "accuracy": overall.percent(),
+        **matching.report(),
+        "rule": rule,
+        "per_answer_type": answer_types.report(),
+        "per_question_type": question_types.report(),
+    }

@@ -1,0 +1,1 @@
+"""Experiment YAMLs, with their parts and presets."""

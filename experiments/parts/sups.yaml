@@ -1,0 +1,8 @@
+# SUPS with the paper's K. The lambdas are ours: see docs/sups.md.
+regularisers:
+  sups: {k_q: 10, k_v: 10, lambda_q: 0.5, lambda_v: 0.5, lambda_c: 1.0}
+
+presets:
+  toy:
+    regularisers:
+      sups: {k_q: 3, k_v: 3}

@@ -1,0 +1,36 @@
+"""Initial weights for answer heads: from the prior, or from another head by answer text."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from compvqa.sources.vqa_text import NUMBERS
+
+_SPELLINGS = {"grey": "gray"} | {word: digit for word, digit in NUMBERS.items() if digit != "0"}
+
+
+def start_at_the_prior(layer: nn.Linear) -> None:
+    """Give each of A sigmoids 1/A. From 1/2, the first updates only push every logit down."""
+    nn.init.constant_(layer.bias, -math.log(layer.out_features))
+
+
+def pretraining_form(answer: str) -> str:
+    """How LXMERT's pre-training list spells an answer."""
+    answer = answer.lower().removesuffix(".").strip()
+    for article in ("a ", "an ", "the "):
+        answer = answer.removeprefix(article).strip()
+    return _SPELLINGS.get(answer, answer)
+
+
+def matching_rows(source: Sequence[str], target: Sequence[str]) -> list[int | None]:
+    """For each target answer its row in `source`, spelt the same or else as in pre-training."""
+    rows = {answer: row for row, answer in enumerate(source)}
+    return [rows.get(answer, rows.get(pretraining_form(answer))) for answer in target]
+
+
+def remapped(tensor: Tensor, rows: Sequence[int | None]) -> Tensor:
+    """[source answers, ...] to [target answers, ...]; an answer without a row starts at zero."""
+    result = tensor[[row or 0 for row in rows]].clone()
+    result[[index for index, row in enumerate(rows) if row is None]] = 0
+    return result

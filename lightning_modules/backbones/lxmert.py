@@ -1,0 +1,200 @@
+"""LXMERT (Tan and Bansal, 2019) on transformers' modules, cut between its unimodal and its cross layers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+from torch.nn import functional as F
+
+from compvqa.datamodules import Regions, Tokeniser, Tokens
+from compvqa.datamodules.tokeniser import bert_definition
+from compvqa.lightning_modules.backbone import (
+    BackboneSettings,
+    Blueprint,
+    ClassifierBackbone,
+    Encoding,
+    Fused,
+    Pretrained,
+)
+from compvqa.lightning_modules.backbones.answer_heads import matching_rows, remapped, start_at_the_prior
+from compvqa.sources.answers import read_answer_list
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.hub import loading_model
+from compvqa.sources.progress import notice
+from compvqa.sources.settings import Settings, Text
+
+_ANSWER_ROWS = ("answer_head.logit_fc.3.weight", "answer_head.logit_fc.3.bias")
+
+
+class LxmertSize(Settings):
+    """Fields of transformers' `LxmertConfig`; the defaults are LXMERT-base."""
+
+    hidden_size: PositiveInt = 768
+    num_attention_heads: PositiveInt = 12
+    intermediate_size: PositiveInt = 3072
+    l_layers: int = Field(9, ge=0)
+    r_layers: int = Field(5, ge=0)
+    x_layers: PositiveInt = 5
+    initializer_range: PositiveFloat = 0.02
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "LxmertSize":
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("hidden_size must be a multiple of num_attention_heads")
+        return self
+
+
+class LxmertSettings(BackboneSettings):
+    type: str = "lxmert"
+    size: LxmertSize | None = None  # for random weights; pre-trained ones bring their own
+    tokeniser: Text = "google-bert/bert-base-uncased"
+    max_tokens: int = Field(20, ge=3, le=512)  # with [CLS] and [SEP]
+    dropout: float = Field(0.1, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _one_source_of_size(self) -> "LxmertSettings":
+        if self.pretrained and self.size:
+            raise ValueError("pre-trained weights fix the size; set backbone.pretrained=null to choose one")
+        return self
+
+
+class Lxmert(ClassifierBackbone):
+    """Parameters keep the names of `LxmertForQuestionAnswering`, under `model`."""
+
+    settings_type = LxmertSettings
+    settings: LxmertSettings
+
+    def __init__(self, settings: LxmertSettings, blueprint: Blueprint) -> None:
+        from transformers import LxmertConfig, LxmertForQuestionAnswering
+
+        super().__init__(settings, blueprint)
+        self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens)
+        config = LxmertConfig(
+            **blueprint.architecture,
+            num_qa_labels=len(blueprint.answers),
+            visual_feat_dim=blueprint.feature_width,
+            hidden_dropout_prob=settings.dropout,
+            attention_probs_dropout_prob=settings.dropout,
+        )
+        self.model: Any = LxmertForQuestionAnswering(config)
+        self.width = config.hidden_size
+        start_at_the_prior(self.model.answer_head.logit_fc[-1])
+        # The answer is read from the text side, so no gradient reaches the last visual block.
+        last = self.model.lxmert.encoder.x_layers[-1]
+        for dead in (last.visn_self_att, last.visn_inter, last.visn_output):
+            dead.requires_grad_(False)
+
+    @classmethod
+    def design(cls, settings: LxmertSettings, corpus: Corpus) -> Blueprint:
+        definition = bert_definition(settings.tokeniser, corpus.root)
+        words = len(Tokeniser(definition, settings.max_tokens))
+        architecture = {**(settings.size or LxmertSize()).model_dump(), "vocab_size": words}
+        if settings.pretrained:
+            from transformers import LxmertConfig
+
+            with loading_model(settings.pretrained.weights, "backbone.pretrained.weights"):
+                config = LxmertConfig.from_pretrained(settings.pretrained.weights)
+            if (config.vocab_size, config.visual_feat_dim) != (words, corpus.store.width):
+                raise UserError(
+                    f"{settings.pretrained.weights} expects {config.vocab_size} tokens and features of width "
+                    f"{config.visual_feat_dim}; backbone.tokeniser has {words}, the features {corpus.store.width}."
+                )
+            names = [*architecture, "hidden_act", "max_position_embeddings", "type_vocab_size"]
+            architecture = {name: getattr(config, name) for name in names}
+        width = corpus.store.width
+        return Blueprint(answers=corpus.answers, feature_width=width, tokeniser=definition, architecture=architecture)
+
+    @classmethod
+    def fetch(cls, settings: LxmertSettings, root: Path) -> None:
+        bert_definition(settings.tokeniser, root)
+        if settings.pretrained:
+            _published_weights(settings.pretrained)
+            _published_answers(settings.pretrained, root)
+
+    def initialise(self, corpus: Corpus) -> None:
+        pretrained = self.settings.pretrained
+        if pretrained is None:
+            return
+        weights = self.model.state_dict()
+        published = _published_weights(pretrained)
+        if (answers := _published_answers(pretrained, corpus.root)) is None:
+            weights |= {name: tensor for name, tensor in published.items() if name not in _ANSWER_ROWS}
+            notice("backbone.pretrained.answers is not set, so the answer layer starts from random weights.")
+        else:
+            if len(answers) != len(published[_ANSWER_ROWS[1]]):
+                raise UserError(
+                    f"backbone.pretrained.answers lists {len(answers)} answers, but the head of "
+                    f"{pretrained.weights} has {len(published[_ANSWER_ROWS[1]])}."
+                )
+            rows = matching_rows(answers, self.blueprint.answers)
+            weights = published | {name: remapped(published[name], rows) for name in _ANSWER_ROWS}
+            notice(f"{len(rows) - rows.count(None)} of {len(rows)} answers start from their pre-trained row.")
+        self.model.load_state_dict(weights)
+
+    def encode_question(self, tokens: Tokens) -> Encoding:
+        states = self.model.lxmert.embeddings(tokens.ids, torch.zeros_like(tokens.ids))
+        for layer in self.model.lxmert.encoder.layer:
+            states = _self_block(layer.attention, layer.intermediate, layer.output, states, tokens.mask)
+        return Encoding(states, tokens.mask)
+
+    def encode_image(self, regions: Regions) -> Encoding:
+        encoder = self.model.lxmert.encoder
+        states = encoder.visn_fc(regions.features.to(self.model.dtype), regions.boxes.to(self.model.dtype))
+        for layer in encoder.r_layers:
+            states = _self_block(layer.attention, layer.intermediate, layer.output, states, regions.mask)
+        return Encoding(states, regions.mask)
+
+    def fuse(self, question: Encoding, image: Encoding) -> Fused:
+        words, regions = question.states, image.states
+        layers = self.model.lxmert.encoder.x_layers
+        for layer in layers:
+            cross = layer.visual_attention  # one module serves both directions, from the layer's inputs
+            seen = _attend(cross.att, cross.output, words, regions, image.mask)
+            if layer is not layers[-1]:
+                read = _attend(cross.att, cross.output, regions, words, question.mask)
+                regions = _self_block(layer.visn_self_att, layer.visn_inter, layer.visn_output, read, image.mask)
+            words = _self_block(layer.lang_self_att, layer.lang_inter, layer.lang_output, seen, question.mask)
+        return Fused(words, regions, self.model.lxmert.pooler(words))
+
+    def logits(self, fused: Fused) -> Tensor:
+        return self.model.answer_head(fused.summary)
+
+
+def _attend(attention: Any, output: Any, states: Tensor, context: Tensor, context_mask: Tensor) -> Tensor:
+    """transformers' attention block for LXMERT, through torch's fused kernel."""
+
+    def by_head(projected: Tensor) -> Tensor:
+        return projected.unflatten(2, (attention.num_attention_heads, -1)).transpose(1, 2)
+
+    mixed = F.scaled_dot_product_attention(
+        by_head(attention.query(states)),
+        by_head(attention.key(context)),
+        by_head(attention.value(context)),
+        attn_mask=context_mask[:, None, None, :],
+        dropout_p=attention.dropout.p if attention.training else 0.0,
+    )
+    return output(mixed.transpose(1, 2).flatten(2), states)
+
+
+def _self_block(block: Any, intermediate: Any, output: Any, states: Tensor, mask: Tensor) -> Tensor:
+    attended = _attend(block.self, block.output, states, states, mask)
+    return output(intermediate(attended), attended)
+
+
+def _published_weights(pretrained: Pretrained) -> dict[str, Tensor]:
+    from transformers import LxmertForQuestionAnswering
+
+    with loading_model(pretrained.weights, "backbone.pretrained.weights"):
+        model, report = LxmertForQuestionAnswering.from_pretrained(pretrained.weights, output_loading_info=True)
+    # transformers would fill a gap with random numbers. Only an unused answer head may be absent.
+    optional = () if pretrained.answers else ("answer_head.",)
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(optional)):
+        raise UserError(f"{pretrained.weights} lacks {len(missing)} of LXMERT's tensors: {some_of(missing, 3)}")
+    return model.state_dict()
+
+
+def _published_answers(pretrained: Pretrained, root: Path) -> list[str] | None:
+    return read_answer_list(pretrained.answers, root, "backbone.pretrained.answers") if pretrained.answers else None

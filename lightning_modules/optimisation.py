@@ -1,0 +1,59 @@
+"""Optimisers and learning-rate schedules."""
+
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from compvqa.sources.settings import Settings
+
+
+class OptimiserSettings(Settings):
+    """Adam with decoupled weight decay, and its schedule."""
+
+    lr: PositiveFloat
+    betas: list[float] = Field([0.9, 0.999], min_length=2, max_length=2)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    bias_correction: bool = True
+    schedule: Literal["linear", "staircase", "constant"] = "linear"
+    warmup: float = Field(0.1, ge=0, lt=1)  # linear: the share of all steps spent rising from 0
+    epoch_factors: list[PositiveFloat] = Field([1.0], min_length=1)  # staircase: per epoch; the last holds
+
+
+def learning_rate(settings: OptimiserSettings, task_step: int, total_steps: int, epoch_steps: int) -> float:
+    """A function of the task step alone, so device count, accumulation and resume cannot change it."""
+    if settings.schedule == "staircase":
+        epoch = min(task_step // epoch_steps, len(settings.epoch_factors) - 1)
+        return settings.lr * settings.epoch_factors[epoch]
+    if settings.schedule == "constant":
+        return settings.lr
+    done = task_step / total_steps
+    return settings.lr * (done / settings.warmup if done < settings.warmup else (1 - done) / (1 - settings.warmup))
+
+
+class UncorrectedAdamW(torch.optim.AdamW):
+    """BERT's Adam, which has no bias correction: p -= lr * (m / (sqrt(v) + eps) + decay * p).
+
+    The correction is 1 - beta^step. Starting the count where that is exactly 1 removes it, and keeps
+    torch's fused kernels.
+    """
+
+    _STEPS_UNTIL_NO_CORRECTION = 1e7
+
+    def __init__(self, groups: list[dict[str, Any]], **options: Any) -> None:
+        super().__init__(groups, **options)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                device = parameter.device if group["fused"] else "cpu"
+                self.state[parameter] = {
+                    "step": torch.tensor(self._STEPS_UNTIL_NO_CORRECTION, dtype=torch.float32, device=device),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
+
+
+def build_optimiser(settings: OptimiserSettings, groups: list[dict[str, Any]], fused: bool) -> torch.optim.AdamW:
+    kind = torch.optim.AdamW if settings.bias_correction else UncorrectedAdamW
+    betas = (settings.betas[0], settings.betas[1])
+    return kind(groups, lr=settings.lr, betas=betas, eps=settings.eps, weight_decay=settings.weight_decay, fused=fused)

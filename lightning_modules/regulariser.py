@@ -1,0 +1,84 @@
+"""The surface that every regulariser offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from compvqa.datamodules import Draws, Targets
+from compvqa.lightning_modules.backbone import Backbone, Encoding, Fused
+from compvqa.sources.cache import Artefact
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.settings import Settings
+
+
+class Term(NamedTuple):
+    """A loss and its weight in the total. It is logged unweighted.
+
+    `value` is a mean over the pass's rows. Passes are equal shares of the global batch, so DDP's
+    averaging and Lightning's accumulation make it a sum over the global count.
+    """
+
+    value: Tensor
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class TaskPass:
+    """The backbone's pass over the labelled rows, which a regulariser may build on."""
+
+    question: Encoding
+    image: Encoding
+    fused: Fused
+    targets: Targets
+
+
+class RegulariserSettings(Settings):
+    type: str = ""  # a built-in name or an import path; by default the regulariser's key in the YAML
+
+
+class Regulariser(Callback, ABC):
+    """Returns named losses. It neither edits the batch nor steps the optimiser.
+
+    Attributes:
+        auxiliary: act only on the plan's auxiliary steps, and not on every task step.
+        name: its key in the YAML, which prefixes its losses and heads.
+    """
+
+    settings_type: ClassVar[type[RegulariserSettings]] = RegulariserSettings
+    auxiliary: ClassVar[bool] = False
+
+    def __init__(self, settings: Any = None, name: str | None = None) -> None:
+        self.settings = settings or self.settings_type()
+        self.name = name or type(self).__name__.lower()
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(name=self.name)
+
+    @property
+    def active(self) -> bool:
+        """An inactive regulariser is left out altogether: no mining, heads or steps."""
+        return True
+
+    def mining_steps(self) -> tuple[str, ...]:
+        """The keys under `mining` whose artefacts `draws` reads."""
+        return ()
+
+    def build_heads(self, backbone: Backbone) -> nn.Module | None:
+        return None
+
+    @abstractmethod
+    def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
+        """What the batch must carry; its result reaches `losses` as `drawn`."""
+
+    @abstractmethod
+    def losses(self, backbone: Backbone, heads: Any, drawn: Any, task: TaskPass | None) -> dict[str, Term]:
+        """The same names in the same order on every call. `task` is None on a separate auxiliary step."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # This runs before checkpoint restore, DDP wrapping and optimiser creation, so heads join all three.
+        pl_module.attach(self)  # type: ignore[operator]

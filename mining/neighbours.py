@@ -1,0 +1,39 @@
+"""Exact nearest neighbours by cosine, a block of queries at a time."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from compvqa.sources.progress import progress
+
+_SCORES_PER_BLOCK = 1 << 25  # 128 MB
+
+
+def unit_vectors(shards: Sequence[Path], device: str) -> Tensor:
+    """[items, width] from `.npy` shards, each row of length 1."""
+    parts = [np.load(path, mmap_mode="r") for path in shards]
+    vectors = torch.empty(sum(map(len, parts)), parts[0].shape[1], device=device)
+    for part, rows in zip(parts, vectors.split([len(part) for part in parts]), strict=True):
+        rows.copy_(F.normalize(torch.tensor(part, dtype=torch.float32), dim=1))
+    return vectors
+
+
+def blocks(queries: int, candidates: int, description: str) -> Iterator[slice]:
+    """Ranges of queries small enough for their scores against all candidates to fit in memory."""
+    size = max(1, _SCORES_PER_BLOCK // candidates)
+    for start in progress(range(0, queries, size), description, unit=" blocks"):
+        yield slice(start, min(start + size, queries))
+
+
+def nearest_others(vectors: Tensor, count: int) -> np.ndarray:
+    """[items, count]: each item's most similar other items, best first."""
+    nearest = np.empty((len(vectors), count), np.int32)
+    for block in blocks(len(vectors), len(vectors), "finding neighbours"):
+        scores = vectors[block] @ vectors.T
+        scores[:, block].fill_diagonal_(-torch.inf)
+        nearest[block] = scores.topk(count, dim=1).indices.cpu().numpy()
+    return nearest

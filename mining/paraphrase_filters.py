@@ -1,0 +1,56 @@
+"""The three filters that the SUPS paper names for back-translations; the thresholds are ours.
+
+Each judges a candidate against its original, so a trait that the original has is no fault.
+"""
+
+import re
+from collections import Counter
+
+from pydantic import Field, NonNegativeInt
+
+from compvqa.sources.settings import Settings
+
+FILTERS = ("length", "repetition", "syntax")
+_WORD = re.compile(r"\w+(?:'\w+)?")
+_STUTTER = re.compile(r"(\w)\1{3,}|(\w{2,4})\2{2,}")
+_MISPLACED_MARK = re.compile(r"\s[,.;:?!]|[,.;:?!]{2}|[.?!]\s+\S")
+
+
+class FilterSettings(Settings):
+    length_ratio: float = Field(1.5, ge=1)  # of the longer word count to the shorter
+    length_slack: NonNegativeInt = 2  # a difference of this many words always passes
+
+
+def first_fault(original: str, candidate: str, settings: FilterSettings) -> str | None:
+    """The name of the first filter that drops the candidate, or None if it is kept."""
+    theirs, ours = _WORD.findall(original.lower()), _WORD.findall(candidate.lower())
+    shorter, longer = sorted((len(theirs), len(ours)))
+    if not ours or (longer - shorter > settings.length_slack and longer > settings.length_ratio * shorter):
+        return "length"
+    if _repeats(ours) > _repeats(theirs) or (_STUTTER.search(candidate) and not _STUTTER.search(original)):
+        return "repetition"
+    if _syntax_faults(candidate) - _syntax_faults(original) or _foreign(candidate) - set(original):
+        return "syntax"
+    return None
+
+
+def _repeats(words: list[str]) -> int:
+    """How often a word or a pair of words follows itself, or a run of three words comes again."""
+    doubled = sum(words[i : i + n] == words[i + n : i + 2 * n] for n in (1, 2) for i in range(len(words) - n))
+    runs = Counter(zip(words, words[1:], words[2:], strict=False))
+    return doubled + runs.total() - len(runs)
+
+
+def _syntax_faults(text: str) -> set[str]:
+    checks = {
+        "no question mark": not text.rstrip().endswith("?"),
+        "no capital": not text.lstrip()[:1].isupper(),
+        "misplaced mark or second sentence": bool(_MISPLACED_MARK.search(text)),
+        "unclosed bracket or quote": text.count("(") != text.count(")") or text.count('"') % 2 == 1,
+    }
+    return {name for name, failed in checks.items() if failed}
+
+
+def _foreign(text: str) -> set[str]:
+    """Characters that English questions do not use: signs of an untranslated word or of markup."""
+    return set(re.findall(r"""[^A-Za-z0-9\s,.;:?!'"()\u2019&%$/-]""", text))

@@ -1,0 +1,76 @@
+"""Which files in a data root make up each split."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from compvqa.sources.errors import UserError, some_of, suggestion
+from compvqa.sources.files import find_file
+from compvqa.sources.gqa import read_gqa
+from compvqa.sources.predictions import write_gqa_predictions, write_vqa_predictions
+from compvqa.sources.table import Reader
+from compvqa.sources.vqa import read_vqa
+
+# Ways to supply one split, best first; each way is a list of files that must all be there.
+Alternatives = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    splits: dict[str, Alternatives]
+    sps_files: list[str]  # with {kind} and {side}
+    read: Reader
+    write_predictions: Callable[[Path, Mapping[str, str]], None]
+
+    def alternatives(self, split: str) -> Alternatives:
+        if split.startswith("sps_") and split.endswith(("_a", "_b")):
+            kind, side = split[4:-2].replace("_", "-"), split[-1].upper()
+            return [[name.format(kind=kind, side=side) for name in self.sps_files]]
+        if split not in self.splits:
+            raise UserError(
+                f"Unknown split '{split}'. {suggestion(split, self.splits)} "
+                f"A split of your own is named with data.files.{split}=[FILE]."
+            )
+        return self.splits[split]
+
+    def find(self, split: str, root: Path) -> tuple[list[Path], str | None]:
+        """The split's files, or else a description of what is missing."""
+        lacking = []
+        for names in self.alternatives(split):
+            found = {name: find_file(root, name) for name in names}
+            lacking.append([name for name, path in found.items() if path is None])
+            if not lacking[-1]:
+                return [path for path in found.values() if path], None
+        return [], f"{split} questions: {some_of(lacking[0], 3)}"
+
+
+def _gqa_splits() -> dict[str, Alternatives]:
+    splits: dict[str, Alternatives] = {}
+    for split in ("train", "val", "testdev", "test", "challenge"):
+        splits[split] = [[f"{split}_balanced_questions.json"]]
+        splits[f"{split}_all"] = [[f"{split}_all_questions.json"]]
+    splits["train_all"].insert(0, [f"train_all_questions_{chunk}.json" for chunk in range(10)])
+    splits["submission"] = [["submission_all_questions.json"], ["submit.json"]]
+    for split, lxmert_name in (("train", "train"), ("val", "valid"), ("testdev", "testdev")):
+        splits[split].append([f"{lxmert_name}.json"])
+    return splits
+
+
+def _vqa_files(subtype: str) -> list[str]:
+    return [f"v2_OpenEnded_mscoco_{subtype}_questions.json", f"v2_mscoco_{subtype}_annotations.json"]
+
+
+LAYOUTS = {
+    "gqa": Layout(_gqa_splits(), ["gqa-sps-balanced-{kind}-val-{side}.json"], read_gqa, write_gqa_predictions),
+    "vqa2": Layout(
+        {
+            "train": [_vqa_files("train2014"), ["train.json"]],
+            "val": [_vqa_files("val2014"), ["nominival.json", "minival.json"]],
+            "testdev": [_vqa_files("test-dev2015")[:1]],
+            "test": [_vqa_files("test2015")[:1], ["test.json"]],
+        },
+        ["vqav2-sps-questions-{kind}-val-{side}.json", "vqav2-sps-annotations-{kind}-val-{side}.json"],
+        read_vqa,
+        write_vqa_predictions,
+    ),
+}

@@ -1,0 +1,41 @@
+"""Long jobs cut into shards, which any number of processes share and an interrupted one keeps."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+from compvqa.sources.atomic import atomic_file
+from compvqa.sources.cache import FORMAT_VERSION, cache_folder, digest
+from compvqa.sources.progress import progress
+
+
+def run_shards(
+    kind: str, key: dict[str, Any], count: int, suffix: str, write: Callable[[int, BinaryIO], None]
+) -> list[Path]:
+    """Return the `count` shard files of the job named by `key`, calling `write(index, file)` for missing ones.
+
+    A process takes whichever shard is free, so starting the same command on more GPUs or nodes
+    divides the work. The second pass waits for shards that others hold, and redoes any that they dropped.
+    """
+    folder = cache_folder() / kind / f"{digest(key)}.v{FORMAT_VERSION}"
+    paths = [folder / f"{index:05d}{suffix}" for index in range(count)]
+    missing = [index for index in range(count) if not paths[index].exists()]
+    with progress(None, kind.replace("_", " "), total=count, initial=count - len(missing), unit="shard") as bar:
+        for timeout in (0, -1):
+            busy = []
+            for index in missing:
+                folder.mkdir(parents=True, exist_ok=True)
+                try:
+                    lock = FileLock(folder / f"{index:05d}.lock").acquire(timeout=timeout)
+                except Timeout:
+                    busy.append(index)
+                    continue
+                with lock:
+                    if not paths[index].exists():
+                        with atomic_file(paths[index]) as file:
+                            write(index, file)
+                bar.update()
+            missing = busy
+    return paths
