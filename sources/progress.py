@@ -19,13 +19,26 @@ def launcher_rank() -> int:
     return int(os.environ.get("NODE_RANK", 0))
 
 
+class _LineBar(tqdm):
+    """For log files: each update is a line of its own."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:
+            print(self, file=sys.stderr, flush=True)
+
+
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> "tqdm[Any]":
     """A bar that appears once the work has taken a moment, and seldom repeats itself in a log file."""
-    delay, interval = (1, 0.1) if sys.stderr.isatty() else (5, 15)
-    return tqdm(items, desc=description, delay=delay, mininterval=interval, dynamic_ncols=True, **options)
+    if sys.stderr.isatty():
+        return tqdm(items, desc=description, delay=1, dynamic_ncols=True, **options)
+    return _LineBar(items, desc=description, delay=5, mininterval=15, position=0, **options)
 
 
 def notice(message: str) -> None:
     """Tell the user something, once however many ranks run."""
-    if launcher_rank() == 0:
+    if launcher_rank() != 0:
+        return
+    if sys.stderr.isatty():
         tqdm.write(message, file=sys.stderr)
+    else:
+        print(message, file=sys.stderr, flush=True)

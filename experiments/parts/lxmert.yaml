@@ -32,12 +32,12 @@ presets:
         r_layers: 1
         x_layers: 2
         initializer_range: 0.05
-    optimiser: {lr: 1e-3}
-    trainer: {max_epochs: 8}
+    optimiser: {lr: 1e-3, betas: [0.9, 0.98], bias_correction: true}
+    trainer: {max_epochs: 6}
   toy:
     backbone:
       tokeniser: vocab.txt
       dropout: 0.0
-      size: {hidden_size: 64, intermediate_size: 128, initializer_range: 0.1}
-    optimiser: {lr: 2e-3}
-    trainer: {max_epochs: 5}
+      size: {hidden_size: 64, intermediate_size: 64, l_layers: 0, r_layers: 0, initializer_range: 0.1}
+    optimiser: {lr: 3e-3}
+    trainer: {max_epochs: 4}

@@ -82,6 +82,9 @@ class Lxmert(ClassifierBackbone):
         self.model: Any = LxmertForQuestionAnswering(config)
         self.width = config.hidden_size
         start_at_the_prior(self.model.answer_head.logit_fc[-1])
+        # From random weights, boxes in 0..1 all point one way, and the LayerNorm after this hides their size.
+        box_layer = self.model.lxmert.encoder.visn_fc.box_fc
+        box_layer.bias.data = -0.5 * box_layer.weight.data.sum(dim=1)
         # The answer is read from the text side, so no gradient reaches the last visual block.
         last = self.model.lxmert.encoder.x_layers[-1]
         for dead in (last.visn_self_att, last.visn_inter, last.visn_output):
