@@ -95,6 +95,8 @@ def numeric_scores(split: str, scores: dict[str, Any]) -> dict[str, float]:
     for name, value in scores.items():
         if isinstance(value, dict) and name in ("per_structural", "per_semantic", "per_answer_type"):
             flat |= {f"{split}/{name}/{key}": group["accuracy"] for key, group in value.items()}
+        elif name == "grounding_recall":
+            flat |= numeric_scores(f"{split}/{name}", value)
         elif isinstance(value, float):
             flat[f"{split}/{name}"] = value
     return flat

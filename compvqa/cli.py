@@ -65,6 +65,7 @@ def _parser() -> ArgumentParser:
     prepare.add_argument("--download-only", action="store_true")
     command("train", _train, "train, then evaluate; the same command resumes", "NAME|FILE")
     command("eval", _eval, "evaluate a finished run, or an experiment's initial weights", "RUN|NAME")
+    command("holdouts", _holdouts, "count the skills paper's 17 hold-outs in an experiment's data", "NAME|FILE")
     command("demo", _demo, "train a baseline, SUPS and its control on the toy world")
     _add_scorers(command("score", _score, "score anyone's predictions"))
     return parser
@@ -164,6 +165,14 @@ def _show(run: Any) -> None:
 
     if launcher_rank() == 0:
         print(f"{describe_metrics(run.metrics())}\nResults are in {run.path}")
+
+
+def _holdouts(options: Namespace) -> None:
+    experiment = _experiment(options)
+    from compvqa.evaluation.text_tables import text_table
+    from compvqa.holdouts import holdout_sizes
+
+    print(text_table(holdout_sizes(experiment.config.data)))
 
 
 def _demo(options: Namespace) -> None:

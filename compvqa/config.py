@@ -19,6 +19,7 @@ from compvqa.lightning_modules.optimisation import OptimiserSettings
 from compvqa.mining import MiningStep
 from compvqa.plugins import find_class
 from compvqa.sources.cache import digest
+from compvqa.sources.errors import UserError
 from compvqa.sources.settings import Settings, Text
 from compvqa.trainer_settings import TrainerSettings
 from compvqa.validation import validated
@@ -27,7 +28,7 @@ from compvqa.validation import validated
 _OPERATIONAL = """
     run_dir allow_code_change wandb.* checkpoint.every_n_steps
     data.num_workers data.micro_batch_size data.eval_batch_size
-    mining.*.batch_size mining.*.shard_size
+    data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size
     trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
     trainer.benchmark trainer.inference_mode trainer.detect_anomaly trainer.profiler
     trainer.log_every_n_steps trainer.enable_*
@@ -112,14 +113,25 @@ def check_experiment(values: Mapping[str, Any]) -> Experiment:
 
     for name in config.mining:  # a misspelling is an error even where the step is not needed
         mining_step(name)
+    if config.data.holdout:  # for the leak audit, and so that a baseline's records name the same concepts
+        need(["concepts"])
     for regulariser in active:
         need(regulariser.mining_steps())
     complete = {
+        "checkpoint": _checkpoint_settings(config),
         "backbone": backbone_settings.model_dump(),
         "regularisers": {regulariser.name: regulariser.settings.model_dump() for regulariser in regularisers},
         "mining": {name: step.settings.model_dump() for name, step in needed.items()},
     }
     return Experiment(config.model_copy(update=complete), backbone_class, backbone_settings, active, needed)
+
+
+def _checkpoint_settings(config: Config) -> CheckpointSettings:
+    if not config.data.holdout:
+        return config.checkpoint
+    if config.checkpoint.report == "best" and "report" in config.checkpoint.model_fields_set:
+        raise UserError("checkpoint.report=best would select on val, which contains the held-out questions.")
+    return config.checkpoint.model_copy(update={"report": "last"})
 
 
 def _plugin(kind: str, section: str, name: str, block: Mapping[str, Any]) -> tuple[Any, Any]:

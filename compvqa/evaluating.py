@@ -13,8 +13,8 @@ from compvqa.experiment_files import parse_overrides
 from compvqa.lightning_modules import Backbone, Blueprint, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
 from compvqa.plugins import find_class
-from compvqa.preparation import check_features, checked_corpus, initial_backbone
-from compvqa.results import EvaluationProgress, answer_splits, write_results
+from compvqa.preparation import check_features, checked_corpus, initial_backbone, photo_extractor
+from compvqa.results import EvaluationProgress, run_model, write_results
 from compvqa.run_folder import RunFolder
 from compvqa.sources.answers import answers_digest
 from compvqa.sources.cache import digest
@@ -24,16 +24,10 @@ from compvqa.sources.progress import launcher_rank, notice
 from compvqa.trainers import build_trainer
 
 # The checkpoint fixes these, so an override would be recorded and have no effect.
-_TRAINED = (
-    "backbone.",
-    "regularisers.",
-    "optimiser.",
-    "mining.",
-    "auxiliary.",
-    "data.answers.",
-    "seed",
-    "preset",
-)
+_TRAINED = """
+    seed preset backbone. regularisers. optimiser. mining. auxiliary.
+    data.answers. data.holdout data.concept_groups data.author_labels
+"""
 _ONE_DEVICE = ("trainer.devices=1", "trainer.num_nodes=1", "trainer.accelerator=auto")
 
 
@@ -76,14 +70,16 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
         return evaluate_initial_weights(experiment)
     before, now = essential(trained.flat()), essential(experiment.flat())
     changed = sorted(key for key in {*before, *now} if before.get(key) != now.get(key) and key != "data.root")
-    if fixed := [key for key in changed if key.startswith(_TRAINED)]:
+    if fixed := [key for key in changed if key.startswith(tuple(_TRAINED.split()))]:
         raise UserError(f"Training fixed {some_of(fixed)}, so an evaluation cannot change it.")
 
     # The run's own choice stands unless it is overridden: val may not be among the splits now.
     chosen = experiment if "checkpoint" in parse_overrides(overrides) else trained
     checkpoint = read_checkpoint(run.checkpoints / f"{chosen.reported_checkpoint}.ckpt")
     backbone = restored_backbone(checkpoint)
-    corpus = open_corpus(experiment.config.data, training=False, answers=backbone.blueprint.answers)
+    corpus = open_corpus(
+        experiment.config.data, training=False, answers=backbone.blueprint.answers, extract=photo_extractor(experiment)
+    )
     check_features(checkpoint[SECTION]["features"], corpus, path)
     manifest, fingerprints = run.manifest(), corpus.fingerprints()
     same = not changed and fingerprints.items() <= manifest["data"].items()
@@ -92,7 +88,7 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
     else:
         target = run if same else RunFolder(path / "evals" / digest([now, fingerprints, manifest["steps"]])[:8])
     facts = checkpoint_facts(chosen, checkpoint, manifest["sources"])
-    _evaluate(experiment, backbone, corpus, target, facts, in_place=target is run)
+    _evaluate(experiment, backbone, corpus, target, facts, manifest["mining"], in_place=target is run)
     return target
 
 
@@ -105,12 +101,18 @@ def evaluate_initial_weights(experiment: Experiment) -> RunFolder:
         notice("Scoring random weights, as this experiment has no others. Name a trained run by its folder.")
     target = RunFolder(experiment.run_dir("initial"))
     facts = {"checkpoint": "initial", "step": 0, "sources": {}}
-    _evaluate(experiment, initial_backbone(experiment, corpus), corpus, target, facts, in_place=False)
+    _evaluate(experiment, initial_backbone(experiment, corpus), corpus, target, facts, {}, in_place=False)
     return target
 
 
 def _evaluate(
-    experiment: Experiment, backbone: Backbone, corpus: Corpus, target: RunFolder, facts: Any, in_place: bool
+    experiment: Experiment,
+    backbone: Backbone,
+    corpus: Corpus,
+    target: RunFolder,
+    facts: Any,
+    mining: Any,
+    in_place: bool,
 ) -> None:
     config, first_rank = experiment.config, launcher_rank() == 0
     if not in_place and target.checkpoints.exists():
@@ -118,9 +120,11 @@ def _evaluate(
     trainer = build_trainer(config, callbacks=[EvaluationProgress()])
     with target.owned() if first_rank else nullcontext():
         module = VqaModule(backbone, corpus.store.identity, config.optimiser)
-        answers = answer_splits(trainer, module, VqaDataModule(corpus, config.data, backbone.tokeniser))
+        outputs = run_model(trainer, module, VqaDataModule(corpus, config.data, backbone.tokeniser))
         if first_rank:
             if not in_place:
-                target.begin(experiment, corpus.fingerprints(), steps=facts["step"], sources=facts["sources"])
-            write_results(target.path, experiment, corpus, answers, facts)
+                target.begin(
+                    experiment, corpus.fingerprints(), steps=facts["step"], sources=facts["sources"], mining=mining
+                )
+            write_results(target, experiment, corpus, outputs, facts)
             target.update(finished=True)

@@ -9,12 +9,19 @@ from compvqa.sources.errors import UserError, suggestion
 
 BUILT_IN = {
     "backbone": {
+        "base": "compvqa.lightning_modules.backbones.base.Base",
         "lxmert": "compvqa.lightning_modules.backbones.lxmert.Lxmert",
     },
     "regulariser": {
+        "grounding": "compvqa.callbacks.concept_grounding.ConceptGrounding",
+        "mlm": "compvqa.callbacks.masked_words.MaskedWords",
+        "skill": "compvqa.callbacks.skill_matching.SkillMatching",
         "sups": "compvqa.callbacks.sups.Sups",
     },
     "mining step": {
+        "ccc_references": "compvqa.mining.ccc_references.CccReferences",
+        "concepts": "compvqa.mining.concepts.Concepts",
+        "skill_references": "compvqa.mining.skill_references.SkillReferences",
         "image_supports": "compvqa.mining.image_supports.ImageSupports",
         "question_supports": "compvqa.mining.question_supports.QuestionSupports",
     },

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +11,17 @@ import torch
 from compvqa.config import Experiment
 from compvqa.datamodules import StepPlan
 from compvqa.datamodules.vqa_datamodule import Training
+from compvqa.evaluation.grounding_recall import grounding_cases
 from compvqa.lightning_modules import Backbone
 from compvqa.lightning_modules.vqa_module import torch_seed
 from compvqa.mining import Mine
+from compvqa.mining.feature_extraction import extract_store, extractor_name, load_extractor
 from compvqa.sources.answers import read_answer_list
 from compvqa.sources.cache import Artefact
 from compvqa.sources.catalogue import fetch_data_set
-from compvqa.sources.corpus import Corpus, data_root, missing_parts, open_corpus
+from compvqa.sources.corpus import Corpus, Extract, open_corpus
 from compvqa.sources.errors import UserError
+from compvqa.sources.inputs import find_inputs, parts_to_download
 from compvqa.sources.progress import notice
 
 
@@ -33,27 +37,42 @@ class Prepared:
 
 def download_inputs(experiment: Experiment) -> None:
     """Fetch the data, weights and lists that the experiment reads, so that it then needs no network."""
-    data = experiment.config.data
-    root, training = data_root(data), experiment.config.trainer.trains
+    data, training = experiment.config.data, experiment.config.trainer.trains
     steps = list(experiment.mining.values()) if training else []
-    if parts := missing_parts(data, root, training, photos=any(step.reads_photos() for step in steps)):
-        fetch_data_set(data.name, root, parts)
+    splits, can_extract = [data.train] * training + data.evaluation_splits, photo_extractor(experiment) is not None
+    inputs = find_inputs(data, splits, [], can_extract)
+    if parts := parts_to_download(data, inputs, photos=any(step.reads_photos() for step in steps)):
+        fetch_data_set(data.name, inputs.root, parts)
+        inputs = find_inputs(data, splits, [], can_extract)
     if data.answers.file:
-        read_answer_list(data.answers.file, root, "data.answers.file", data.answers.digest)
-    experiment.backbone_class.fetch(experiment.backbone_settings, root)
+        read_answer_list(data.answers.file, inputs.root, "data.answers.file", data.answers.digest)
+    experiment.backbone_class.fetch(experiment.backbone_settings, inputs.root)
     for step in steps:
-        step.fetch(root)
+        step.fetch(inputs.root)
+    inputs.require(data.name)
+    if not inputs.features:
+        load_extractor(data.features.from_photos, "cpu")
+
+
+def photo_extractor(experiment: Experiment) -> Extract | None:
+    """None for weights that need published features, which hours of extraction would not give."""
+    features, pretrained = experiment.config.data.features, experiment.backbone_settings.pretrained
+    if pretrained and pretrained.extractor not in (None, extractor_name(features.from_photos)):
+        return None
+    return partial(extract_store, features.from_photos, features.dtype, _mining_device(experiment))
 
 
 def checked_corpus(experiment: Experiment) -> Corpus:
     """Convert the data, and check it against all that will use it."""
     training = experiment.config.trainer.trains
-    corpus = open_corpus(experiment.config.data, training=training)
+    corpus = open_corpus(experiment.config.data, training=training, extract=photo_extractor(experiment))
     if pretrained := experiment.backbone_settings.pretrained:
         expected = {"extractor": pretrained.extractor, "colour_order": pretrained.colour_order}
         check_features(expected, corpus, pretrained.weights)
     for step in experiment.mining.values() if training else ():
         step.check(corpus)
+    for split in corpus.settings.evaluate:  # a bad box file should not surface only after training
+        grounding_cases(corpus, split)
     return corpus
 
 

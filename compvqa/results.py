@@ -1,7 +1,7 @@
 """Answers the evaluation splits, and writes predictions, per-question records and metrics."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -10,12 +10,18 @@ from lightning import Callback, Trainer
 
 from compvqa.config import Experiment
 from compvqa.datamodules import VqaDataModule
-from compvqa.evaluation.splits import by_id, question_scorer, score_all
+from compvqa.evaluation.grounding_recall import grounding_cases
+from compvqa.evaluation.splits import question_scorer, score_all
+from compvqa.grounding import measure_grounding
 from compvqa.lightning_modules import VqaModule
+from compvqa.run_folder import RunFolder
 from compvqa.sources.atomic import atomic_file, write_json
+from compvqa.sources.concept_words import ConceptMatcher
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.holdout import MIN_TEST
 from compvqa.sources.layouts import LAYOUTS
 from compvqa.sources.progress import progress
+from compvqa.sources.skills import skill_of
 
 Metrics = dict[str, dict[str, Any]]
 _RECORD = pa.schema(
@@ -49,54 +55,74 @@ class EvaluationProgress(Callback):
     )
 
 
-def answer_splits(trainer: Trainer, module: VqaModule, data: VqaDataModule) -> dict[str, list[str]]:
-    """Every rank takes part, and gets every answer."""
-    answers = {}
+@dataclass(frozen=True)
+class Outputs:
+    """What a model gave, per evaluation split."""
+
+    answers: dict[str, list[str]]
+    grounding: dict[str, dict[str, Any]]
+
+
+def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule) -> Outputs:
+    """Every rank takes part, and gets every answer. The first rank alone measures grounding."""
+    answers, grounding = {}, {}
     for split in data.settings.evaluation_splits:
         data.test_split = split
         trainer.test(module, datamodule=data, verbose=False)
         answers[split] = module.answers
-    return answers
+    for split in data.settings.evaluate if trainer.is_global_zero and not data.settings.shuffle_images else ():
+        if cases := grounding_cases(data.corpus, split):
+            grounding[split] = measure_grounding(
+                module.backbone, data.corpus, split, cases, trainer.strategy.root_device
+            )
+    return Outputs(answers, grounding)
 
 
 def write_results(
-    folder: Path,
-    experiment: Experiment,
-    corpus: Corpus,
-    answers: Mapping[str, list[str]],
-    facts: Mapping[str, Any],
+    run: RunFolder, experiment: Experiment, corpus: Corpus, outputs: Outputs, facts: Mapping[str, Any]
 ) -> Metrics:
     """`metrics.json` comes last, so it never describes predictions that are not there.
 
     Args:
         facts: what every split's entry states beside its scores, such as the checkpoint that was used.
     """
-    data = experiment.config.data
-    for split, predictions in answers.items():
-        LAYOUTS[data.name].write_predictions(
-            folder / "predictions" / f"{split}.json", by_id(corpus, split, predictions)
-        )
-        with atomic_file(folder / "records" / f"{split}.parquet") as file:
-            pq.write_table(_records(experiment, corpus, split, predictions), file)
-    metrics = score_all(corpus, answers, data.vqa_rule)
+    concepts = run.manifest().get("mining", {}).get("concepts", {}).get("concepts")
+    records = {split: _records(corpus, split, answers, concepts) for split, answers in outputs.answers.items()}
+    if corpus.holdout:
+        records["novel"] = records["val"].take(corpus.holdout.novel_rows)
+    for split, table in records.items():
+        predictions = dict(zip(table["id"].to_pylist(), table["prediction"].to_pylist(), strict=True))
+        LAYOUTS[corpus.settings.name].write_predictions(run.path / "predictions" / f"{split}.json", predictions)
+        with atomic_file(run.path / "records" / f"{split}.parquet") as file:
+            pq.write_table(table, file)
+    metrics = score_all(corpus, outputs.answers)
     for split, scores in metrics.items():
-        scores |= {**facts, "notes": _notes(experiment, split)}
-    write_json(folder / "metrics.json", metrics)
+        if split in outputs.grounding:
+            scores["grounding_recall"] = outputs.grounding[split]
+        scores |= {**facts, "features": corpus.store.extractor, "notes": _notes(experiment, corpus, split)}
+    write_json(run.path / "metrics.json", metrics)
     return metrics
 
 
-def _records(experiment: Experiment, corpus: Corpus, split: str, predictions: list[str]) -> pa.Table:
-    table, score = corpus.tables[split], question_scorer(corpus, experiment.config.data.vqa_rule)
-    scores: list[float | None] = [None] * len(table)
-    if not table.artefact.report["unlabelled"]:
-        scores = [score(question, answer) for question, answer in zip(table.questions(), predictions, strict=True)]
+def _records(corpus: Corpus, split: str, predictions: list[str], concepts: list[str] | None) -> pa.Table:
+    """Skills are by rule. Concepts are those of the run's mined list, and null in a run that has none."""
+    table, score, matcher = corpus.tables[split], question_scorer(corpus), ConceptMatcher(concepts or [])
     columns = {name: table.column(name) for name in ("id", "image_id", "text", "answers", "balanced")}
-    columns |= {"truth": table.column("main_answer"), "prediction": predictions, "score": scores}
-    columns |= {"skill": [None] * len(table), "concepts": [None] * len(table)}
+    columns |= {
+        "truth": table.column("main_answer"),
+        "prediction": predictions,
+        "score": [],
+        "skill": [],
+        "concepts": [],
+    }
+    for question, prediction in zip(table.questions(), predictions, strict=True):
+        columns["score"].append(None if question.main_answer is None else score(question, prediction))
+        columns["skill"].append(skill_of(question.text, question.main_answer))
+        columns["concepts"].append(matcher.names_in(question.text) if concepts else None)
     return pa.Table.from_pydict(columns, _RECORD)
 
 
-def _notes(experiment: Experiment, split: str) -> list[str]:
+def _notes(experiment: Experiment, corpus: Corpus, split: str) -> list[str]:
     """What a reader must know before quoting the split's figures."""
     config, pretrained = experiment.config, experiment.backbone_settings.pretrained
     notes = []
@@ -106,9 +132,17 @@ def _notes(experiment: Experiment, split: str) -> list[str]:
             notes.append("The toy paraphraser knows the test synonyms of sps_word, but not those of sps_rare_word.")
     elif config.preset:
         notes.append(f"preset={config.preset} is a small model from random weights: no reproduction of a paper.")
-    source = "val" if split.startswith("sps_") else split.removesuffix("_all")
+    source = "val" if split.startswith(("sps_", "novel")) else split.removesuffix("_all")
     if pretrained and f"{config.data.name}/{source}" in pretrained.seen:
         notes.append(f"{pretrained.weights} was trained on {source} questions, so the {split} score is inflated.")
+    if corpus.store.extractor.startswith(("timm:", "detector:")):
+        notes.append(f"The features were extracted from photos ({corpus.store.extractor}), and are not the papers'.")
+    if split == "novel" and corpus.holdout:
+        notes.append("val contains novel, so no checkpoint was selected: the last one is reported.")
+        if len(corpus.holdout.novel_rows) < MIN_TEST:
+            notes.append(f"novel has {len(corpus.holdout.novel_rows)} questions; the paper's minimum is {MIN_TEST}.")
+        if not config.data.author_labels:
+            notes.append("The hold-out follows compvqa's rules, so it is not the paper's exact split.")
     if config.data.shuffle_images:
         notes.append("The images were shuffled among the questions, as a control.")
     return notes

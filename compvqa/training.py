@@ -10,11 +10,13 @@ from compvqa.callbacks.stop_signals import StopSignals
 from compvqa.config import Experiment
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluating import backbone_weights, checkpoint_facts, evaluate_initial_weights, restored_backbone
+from compvqa.holdouts import audit_holdout
 from compvqa.lightning_modules import VqaModule
 from compvqa.lightning_modules.checkpoint_format import read_checkpoint
 from compvqa.preparation import checked_corpus, initial_backbone, mine, plan_training, step_plan
-from compvqa.results import EvaluationProgress, answer_splits, write_results
+from compvqa.results import EvaluationProgress, run_model, write_results
 from compvqa.run_folder import RunFolder
+from compvqa.sources.atomic import write_json
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.progress import launcher_rank, notice
 from compvqa.topology import cluster_environment
@@ -53,6 +55,7 @@ def _train(experiment: Experiment, run: RunFolder, corpus: Corpus, callbacks: tu
         notice(f"{run.path} is already finished.")
         return
     schedule = plan_training(experiment, prepared, backbone)
+    audit = audit_holdout(prepared, schedule) if corpus.holdout else None
     position, log_rows = (last["global_step"], last["callbacks"]["Journal"]["log_rows"]) if last else (0, 0)
     del last
 
@@ -74,6 +77,8 @@ def _train(experiment: Experiment, run: RunFolder, corpus: Corpus, callbacks: tu
     if first_rank:
         reports = {name: artefact.report for name, artefact in prepared.mined.items()}
         run.begin(experiment, prepared.fingerprints(), steps=steps, mining=reports, sources=sources)
+        if audit:
+            write_json(run.path / "leak_audit.json", audit)
         logger.start(config.wandb, run.manifest()["id"], experiment.flat(), log_rows)
         notice(
             f"{'Resuming' if position else 'Starting'} {run.path}: {steps} steps of {config.data.batch_size} questions."
@@ -84,10 +89,10 @@ def _train(experiment: Experiment, run: RunFolder, corpus: Corpus, callbacks: tu
             trainer.fit(module, datamodule=data, ckpt_path=run.last if position else None, weights_only=True)
         checkpoint = read_checkpoint(run.checkpoints / f"{experiment.reported_checkpoint}.ckpt")
         backbone.load_state_dict(backbone_weights(checkpoint))
-        answers = answer_splits(trainer, module, data)
+        outputs = run_model(trainer, module, data)
         if first_rank:
             facts = checkpoint_facts(experiment, checkpoint, sources)
-            metrics = write_results(run.path, experiment, corpus, answers, facts)
+            metrics = write_results(run, experiment, corpus, outputs, facts)
             run.update(finished=True)
             logger.log_results(
                 {k: v for split in metrics for k, v in numeric_scores(f"final/{split}", metrics[split]).items()}

@@ -1,7 +1,9 @@
 """What a model is given. Masks are True on real positions. B rows, L tokens, R regions, A answers."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -14,6 +16,14 @@ class Tokens(NamedTuple):
     def word_mask(self) -> Tensor:
         """[B, L], True on tokens that stand for part of the text."""
         return self.offsets[..., 1] > self.offsets[..., 0]
+
+    def covering(self, spans: Sequence[Iterable[Sequence[int]]]) -> Tensor:
+        """[B, L], True on the tokens that overlap one of their row's character spans."""
+        marked = torch.zeros_like(self.mask)
+        for row, row_spans in enumerate(spans):
+            for start, end in row_spans:
+                marked[row] |= (self.offsets[row, :, 0] < end) & (self.offsets[row, :, 1] > start)
+        return marked
 
 
 class Regions(NamedTuple):

@@ -18,6 +18,7 @@ class Loader:
     def __init__(self, corpus: Corpus, split: str, tokeniser: Tokeniser, shuffle_images: bool = False) -> None:
         self.table, self.tokeniser = corpus.tables[split], tokeniser
         self._store, self._store_rows = corpus.store, corpus.store_rows[split]
+        self._unlabelled = corpus.holdout.train_rows if corpus.holdout and split == corpus.settings.train else []
         self._answer_index = {answer: index for index, answer in enumerate(corpus.answers)}
         if shuffle_images:  # one cycle through all images, so that none keeps its place
             cycle = stream(0, "shuffled images").permutation(len(self._store_rows))
@@ -36,6 +37,8 @@ class Loader:
         return Regions(*map(torch.from_numpy, self._store.gather(self._store_rows[np.asarray(images)])))
 
     def targets(self, rows: np.ndarray) -> Targets:
+        if np.isin(rows, self._unlabelled).any():
+            raise ValueError("A held-out question has no label")
         scores = np.zeros((len(rows), len(self._answer_index)), np.float32)
         labels = zip(self.table.values("targets", rows), self.table.values("target_scores", rows), strict=True)
         for target, (answers, values) in zip(scores, labels, strict=True):

@@ -18,6 +18,7 @@ class Tokeniser:
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         self._tokenizer.enable_truncation(max_tokens)
         self._tokenizer.no_padding()
+        self.max_tokens = max_tokens
         self.pad_id, self.mask_id = self._tokenizer.token_to_id(pad), self._tokenizer.token_to_id(mask)
         if self.pad_id is None or self.mask_id is None:
             raise UserError(f"The tokeniser needs the tokens {pad} and {mask}.")
@@ -28,14 +29,19 @@ class Tokeniser:
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
 
+    def kept_characters(self, text: str) -> int:
+        """How far into the text its tokens reach before they are cut."""
+        return max((end for _, end in self._tokenizer.encode(text).offsets), default=0)
+
     def __call__(self, texts: Sequence[str]) -> Tokens:
         """Pad to the longest text."""
         encodings = [self._tokenizer.encode(text) for text in texts]  # no thread pool: workers are forked
         lengths = np.array([len(encoding) for encoding in encodings])
-        ids = np.full((len(texts), lengths.max()), self.pad_id)
+        ids = np.full((len(texts), max(lengths.max(), 1)), self.pad_id)
         offsets = np.zeros((*ids.shape, 2), np.int64)
         for row, (encoding, length) in enumerate(zip(encodings, lengths, strict=True)):
-            ids[row, :length], offsets[row, :length] = encoding.ids, encoding.offsets
+            if length:  # a question of nothing but "?" has no words
+                ids[row, :length], offsets[row, :length] = encoding.ids, encoding.offsets
         mask = np.arange(ids.shape[1]) < lengths[:, None]
         return Tokens(torch.from_numpy(ids), torch.from_numpy(mask), torch.from_numpy(offsets))
 
@@ -54,6 +60,19 @@ def bert_definition(name: str, root: Path) -> str:
             f"Cannot load the tokeniser '{name}' ({first_line(error)}). "
             "Set backbone.tokeniser to a hub name, a saved folder or a vocab.txt."
         ) from error
+
+
+def word_level_definition(texts: Iterable[str]) -> str:
+    """Whole lower-case words, as VQA models split them: hyphens and slashes part words, other marks vanish."""
+    replace, pattern = tokenizers.normalizers.Replace, tokenizers.Regex
+    steps = [tokenizers.normalizers.Lowercase(), replace(pattern("[.,'!?\"()*#:;]"), ""), replace(pattern("[-/]"), " ")]
+    normaliser = tokenizers.normalizers.Sequence(steps)
+    words = sorted({word for text in texts for word in normaliser.normalize_str(text).split()})
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel(_numbered(["[PAD]", "[UNK]", "[MASK]", *words]), "[UNK]")
+    )
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normaliser, tokenizers.pre_tokenizers.WhitespaceSplit()
+    return tokenizer.to_str()
 
 
 def _numbered(tokens: Iterable[str]) -> dict[str, int]:

@@ -16,8 +16,8 @@ from compvqa.datamodules.plan import StepPlan
 from compvqa.datamodules.tokeniser import Tokeniser
 from compvqa.datamodules.workers import leave_signals_to_the_trainer
 from compvqa.evaluation.splits import score_split
-from compvqa.evaluation.vqa import Rule
-from compvqa.sources.corpus import Corpus, CorpusSettings
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.corpus_settings import CorpusSettings
 
 
 class DataSettings(CorpusSettings):
@@ -26,7 +26,6 @@ class DataSettings(CorpusSettings):
     eval_batch_size: PositiveInt = 256
     num_workers: NonNegativeInt = 4
     shuffle_images: bool = False  # a control: evaluate every question on another image
-    vqa_rule: Rule = "official"
 
 
 @dataclass
@@ -128,7 +127,7 @@ class VqaDataModule(LightningDataModule):
 
     def score(self, split: str, answers: Sequence[str]) -> dict[str, Any]:
         """The data set's official metrics, given one answer per row of the split."""
-        return score_split(self.corpus, split, answers, self.settings.vqa_rule)
+        return score_split(self.corpus, split, answers)
 
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
         assert self.trainer is not None

@@ -7,8 +7,8 @@ import numpy as np
 
 from compvqa.sources.errors import UserError
 from compvqa.sources.json_records import json_objects
+from compvqa.sources.object_boxes import Box, read_scene_graphs
 from compvqa.sources.questions import Question, question_id
-from compvqa.sources.scene_graphs import Box, read_object_boxes
 
 _GRID = 7
 
@@ -18,7 +18,7 @@ class AttentionGrounding:
 
     def __init__(self, attentions: Path, scene_graphs: Path) -> None:
         self._sources = f"{attentions} and {scene_graphs}"
-        self._boxes = read_object_boxes(scene_graphs)
+        self._boxes = read_scene_graphs(scene_graphs)
         self._cells = {
             question_id(record, place): _weighted_cells(record.get("attention"), place)
             for place, _, record in json_objects(attentions)
@@ -29,7 +29,7 @@ class AttentionGrounding:
         try:
             cells = self._cells[question.id]
             objects = question.pointer_objects + question.answer_objects
-            return sum(_attention_on(self._boxes[question.image_id][name], cells) for name in objects)
+            return sum(_attention_on(self._boxes[question.image_id][name].box, cells) for name in objects)
         except KeyError as error:
             raise UserError(f"{self._sources} do not cover question {question.id}: {error} is missing.") from error
 

@@ -32,5 +32,13 @@ def describe_metrics(metrics: Mapping[str, Mapping[str, Any]]) -> str:
     """A run's headline figures, one row per split, and the notes that must go with them."""
     columns = [name for name in _COLUMNS if any(name in scores for scores in metrics.values())]
     rows = [[split, *(scores.get(name, "") for name in columns)] for split, scores in metrics.items()]
+    recalls = [
+        f"Grounding on {split}, {recall['count']} mentions: "
+        + ", ".join(
+            f"recall@{k[3:]} {v:.2f} (chance {recall[f'chance_{k}']:.2f})" for k, v in recall.items() if k[:3] == "at_"
+        )
+        for split, scores in metrics.items()
+        if (recall := scores.get("grounding_recall"))
+    ]
     notes = dict.fromkeys(note for scores in metrics.values() for note in scores.get("notes", []))
-    return "\n".join([text_table([["split", *columns], *rows]), *(f"Note: {note}" for note in notes)])
+    return "\n".join([text_table([["split", *columns], *rows]), *recalls, *(f"Note: {note}" for note in notes)])

@@ -1,14 +1,12 @@
 """VQA accuracy, under each of the normalisation rules that published figures use."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from compvqa.evaluation.scores import Matching, Mean, MeanPerKey
 from compvqa.sources.errors import UserError
 from compvqa.sources.questions import Question
-from compvqa.sources.vqa_text import leave_one_out_score, normalised, trimmed, without_punctuation
-
-Rule = Literal["official", "legacy", "normalized"]
+from compvqa.sources.vqa_text import Rule, leave_one_out_score, normalised, trimmed, without_punctuation
 
 
 def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> float:

@@ -11,18 +11,19 @@ from PIL.Image import Image
 from pydantic import PositiveInt
 
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
+from compvqa.sources.fingerprints import model_fingerprint, sizes_fingerprint, texts_fingerprint
 from compvqa.sources.hub import loading_model
-from compvqa.sources.photos import load_photo, photos_fingerprint
+from compvqa.sources.photos import load_photo
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.shards import run_shards
 
 _SHARD_SIZE = 1024
+ImageLibrary = Literal["open_clip", "timm", "transformers", "mean_features"]
 Encode = Callable[[list[Image]], np.ndarray]
 
 
 class ImageEncoderSettings(Settings):
-    library: Literal["open_clip", "timm", "transformers", "mean_features"] = "open_clip"
+    library: ImageLibrary = "open_clip"
     model: Text = "ViT-B-32-quickgelu"
     weights: Text = "openai"  # open_clip only: a tag or a file
     batch_size: PositiveInt = 64
@@ -56,9 +57,9 @@ class ImageVectors:
         settings = self._settings
         identity = {"images": texts_fingerprint(corpus.train.image_ids.tolist()), "library": settings.library}
         if not self.reads_photos:
-            return identity | {"features": corpus.store.fingerprint}
+            return identity | {"features": corpus.store.fingerprint(corpus.store_rows[corpus.settings.train])}
         weights = model_fingerprint(settings.weights) if settings.library == "open_clip" else None
-        photos = photos_fingerprint(self.photo_paths(corpus))
+        photos = sizes_fingerprint(self.photo_paths(corpus))
         return identity | {"model": model_fingerprint(settings.model), "weights": weights, "photos": photos}
 
     def shards(self, corpus: Corpus, identity: dict[str, Any], device: str) -> list[Path]:

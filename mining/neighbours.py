@@ -22,17 +22,17 @@ def unit_vectors(shards: Sequence[Path], device: str) -> Tensor:
     return vectors
 
 
-def blocks(queries: int, candidates: int, description: str) -> Iterator[slice]:
-    """Ranges of queries small enough for their scores against all candidates to fit in memory."""
+def blocks(queries: slice, candidates: int, description: str) -> Iterator[slice]:
+    """Ranges of the queries small enough for their scores against all candidates to fit in memory."""
     size = max(1, _SCORES_PER_BLOCK // candidates)
-    for start in progress(range(0, queries, size), description, unit=" blocks"):
-        yield slice(start, min(start + size, queries))
+    for start in progress(range(queries.start, queries.stop, size), description, unit=" blocks", leave=False):
+        yield slice(start, min(start + size, queries.stop))
 
 
 def nearest_others(vectors: Tensor, count: int) -> np.ndarray:
     """[items, count]: each item's most similar other items, best first."""
     nearest = np.empty((len(vectors), count), np.int32)
-    for block in blocks(len(vectors), len(vectors), "finding neighbours"):
+    for block in blocks(slice(0, len(vectors)), len(vectors), "finding neighbours"):
         scores = vectors[block] @ vectors.T
         scores[:, block].fill_diagonal_(-torch.inf)
         nearest[block] = scores.topk(count, dim=1).indices.cpu().numpy()

@@ -21,6 +21,10 @@ FORMAT_VERSION = 1
 MANIFEST = "artefact.json"
 
 
+class Busy(Exception):
+    """Another process is building the artefact, and the caller chose not to wait."""
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("COMPVQA_CACHE") or user_cache_path("compvqa")).expanduser().absolute()
 
@@ -66,6 +70,7 @@ def build_once(
     build: Callable[[Path], dict[str, Any]],
     *,
     resumable: bool = False,
+    wait: bool = True,
 ) -> Artefact:
     """Return the artefact for `key`, building it unless some process already has.
 
@@ -73,6 +78,7 @@ def build_once(
         key: everything that decides the content, as JSON values.
         build: fills the work folder that it is given and returns a report. One process runs it.
         resumable: keep what an interrupted build left in the work folder.
+        wait: if False, raise `Busy` where another process is building it.
     """
     folder = cache_folder() / kind / digest(key)
     if (folder / MANIFEST).exists():
@@ -81,8 +87,10 @@ def build_once(
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_suffix(".lock"))
     try:
-        lock.acquire(timeout=2)
-    except Timeout:
+        lock.acquire(timeout=2 if wait else 0)
+    except Timeout as error:
+        if not wait:
+            raise Busy from error
         notice(f"Waiting for another process to finish {kind} ({folder}).")
         lock.acquire()
     try:

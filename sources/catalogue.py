@@ -67,6 +67,20 @@ CATALOGUE = {
 }
 
 
+_DRIVE = "https://drive.google.com/file/d/"
+# Files that only a browser can fetch, by the start of their names.
+_MANUAL = {
+    "train2014_scr": _DRIVE + "1j6xejSs_zcCcq1HJHalk-lxMfbtHCzg5",
+    "val2014_sc": _DRIVE + "1WS6SOxmgzUxADmHXxlGzVc2KYjGf2Nzw",
+    "VG_": "https://pan.baidu.com/s/1QCOtSxJGQA01DnhUg7FFtQ",
+}
+
+
+def manual_sources(name: str, root: Path) -> str:
+    link = next(link for start, link in _MANUAL.items() if name.startswith(start))
+    return f"{name}: get it with a browser from {link} and put it at {root / name}"
+
+
 def download_remedy(name: str, root: Path) -> str:
     """The sentence that tells a user how to fill `root`."""
     if root == Path("data", name):

@@ -1,64 +1,40 @@
 """The prepared data of one experiment: question tables, a visual store and an answer list."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
-from pydantic import model_validator
 
-from compvqa.sources.answers import AnswerSettings, answers_digest, count_answers, read_answer_list
-from compvqa.sources.catalogue import download_remedy, download_unfinished
+from compvqa.sources.answers import answers_digest, count_answers, read_answer_list
+from compvqa.sources.author_labels import read_author_labels
+from compvqa.sources.catalogue import download_remedy
+from compvqa.sources.corpus_settings import CorpusSettings
 from compvqa.sources.errors import UserError, some_of
-from compvqa.sources.features import (
-    FeatureSettings,
-    expected_feature_files,
-    find_feature_files,
-    open_feature_store,
-)
-from compvqa.sources.files import locate
+from compvqa.sources.features import open_feature_store
+from compvqa.sources.holdout import HoldOut, HoldOutRule, check_singular, rows_by_authors, rows_by_rule
+from compvqa.sources.inputs import find_inputs
 from compvqa.sources.layouts import LAYOUTS
 from compvqa.sources.photos import Photos
-from compvqa.sources.settings import Settings, Text
 from compvqa.sources.store import VisualStore
 from compvqa.sources.table import QuestionTable, build_table
-from compvqa.sources.toy.scenes import ToySettings
 
-
-class CorpusSettings(Settings):
-    name: Literal["gqa", "vqa2"]
-    root: Text | None = None  # default: data/<name>
-    toy: ToySettings | None = None  # generate the toy world, in this data set's formats, and read that
-    train: str = "train"
-    evaluate: list[str] = ["val"]
-    sps: list[str] = []  # substitution pairs to score, such as `word`
-    files: dict[str, list[Text]] = {}  # per split, in place of the official names
-    answers: AnswerSettings = AnswerSettings()
-    features: FeatureSettings = FeatureSettings()
-
-    @model_validator(mode="after")
-    def _one_source(self) -> "CorpusSettings":
-        if self.toy and self.root:
-            raise ValueError("the toy world and data.root exclude each other; for real data use preset=tiny")
-        if not self.evaluation_splits:
-            raise ValueError("data.evaluate names no split")
-        return self
-
-    @property
-    def evaluation_splits(self) -> list[str]:
-        sides = [f"sps_{kind}_{side}" for kind in self.sps for side in "ab"]
-        return list(dict.fromkeys(self.evaluate + sides))
+# Builds a store from each split's photos by image id.
+Extract = Callable[[Sequence[dict[str, Path]]], VisualStore]
 
 
 @dataclass(frozen=True)
 class Corpus:
     settings: CorpusSettings
     root: Path
+    files: dict[str, list[Path]]  # per split
     tables: dict[str, QuestionTable]
     store: VisualStore
     answers: list[str]
     store_rows: dict[str, np.ndarray]  # per split: the store row of each of its table's `image_ids`
+    holdout: HoldOut | None
 
     @property
     def train(self) -> QuestionTable:
@@ -66,40 +42,38 @@ class Corpus:
 
     @property
     def labelled_rows(self) -> np.ndarray:
-        return np.arange(len(self.train))
+        rows = np.arange(len(self.train))
+        return np.setdiff1d(rows, self.holdout.train_rows) if self.holdout else rows
 
     def photos(self) -> Photos:
         return Photos(self.root, download_remedy(self.settings.name, self.root))
 
     def fingerprints(self) -> dict[str, Any]:
         questions = {f"questions.{split}": table.artefact.fingerprint for split, table in self.tables.items()}
-        return {**questions, "features": self.store.fingerprint, "answers": answers_digest(self.answers)}
+        features = {f"features.{split}": self.store.fingerprint(rows) for split, rows in self.store_rows.items()}
+        return {**questions, **features, "answers": answers_digest(self.answers)}
 
 
-def data_root(settings: CorpusSettings) -> Path:
-    if settings.toy:
-        from compvqa.sources.toy.writer import toy_root
-
-        return toy_root(settings.toy, settings.name)
-    return Path(settings.root).expanduser() if settings.root else Path("data", settings.name)
-
-
-def open_corpus(settings: CorpusSettings, *, training: bool, answers: list[str] | None = None) -> Corpus:
+def open_corpus(
+    settings: CorpusSettings, *, training: bool, answers: list[str] | None = None, extract: Extract | None = None
+) -> Corpus:
     """Check that every input is there, convert what the cache lacks, and check coverage.
 
     Args:
         training: whether the training split is needed beside the evaluation splits.
         answers: a checkpoint's answer list, in place of the one that the settings describe.
+        extract: how to get features where the root has only photos.
     """
-    root = data_root(settings)
     splits = list(dict.fromkeys([settings.train] * training + settings.evaluation_splits))
     counted = [] if answers or settings.answers.file else settings.answers.splits
-    counted = [settings.train if split == "train" else split for split in counted]
-    question_files, feature_files = _find_inputs(settings, root, splits + counted, splits)
+    counted = [settings.train] if counted == ["train"] else counted
+    inputs = find_inputs(settings, splits, counted, can_extract=extract is not None)
+    inputs.require(settings.name)
+    root, remedy = inputs.root, download_remedy(settings.name, inputs.root)
     if answers is None and settings.answers.file:
         answers = read_answer_list(settings.answers.file, root, "data.answers.file", settings.answers.digest)
 
-    tables = {split: build_table(paths, LAYOUTS[settings.name].read) for split, paths in question_files.items()}
+    tables = {split: build_table(paths, LAYOUTS[settings.name].read) for split, paths in inputs.questions.items()}
     if answers is None:
         labels = (answer for split in counted for answer in tables[split].stream("main_answer"))
         answers = count_answers(labels, settings.answers.min_count)
@@ -108,46 +82,46 @@ def open_corpus(settings: CorpusSettings, *, training: bool, answers: list[str] 
         _check_labels(split, table, required=training and split in (settings.train, "val"))
         if training and split != settings.train:
             _check_unseen(split, table, tables[settings.train])
+    holdout = _checked_holdout(settings, inputs.questions, tables, training)
 
-    store = open_feature_store(settings.name, feature_files, settings.features)
+    if inputs.features:
+        store = open_feature_store(settings.name, inputs.features, settings.features)
+    elif extract is None:
+        raise UserError("data.features.source is photos, but these weights need their published features.")
+    else:
+        photos, ids = Photos(root, remedy), [table.image_ids.tolist() for table in tables.values()]
+        store = extract([dict(zip(each, photos.paths(each, "feature extraction"), strict=True)) for each in ids])
     store_rows = {split: store.rows_of(table.image_ids) for split, table in tables.items()}
     if gaps := [_gap(split, tables[split], rows) for split, rows in store_rows.items() if (rows < 0).any()]:
-        remedy = download_remedy(settings.name, root)
-        raise UserError("\n".join([f"Images lack features in {some_of(feature_files)}:", *gaps, remedy]))
-    return Corpus(settings, root, tables, store, answers, store_rows)
+        raise UserError("\n".join([f"Images lack features in {some_of(inputs.features)}:", *gaps, remedy]))
+    return Corpus(settings, root, inputs.questions, tables, store, answers, store_rows, holdout)
 
 
-def missing_parts(settings: CorpusSettings, root: Path, training: bool, photos: bool) -> list[str]:
-    """Which of questions, features and photos the published archives would have to supply."""
-    splits = [settings.train] * training + settings.evaluate
-    layout = LAYOUTS[settings.name]
-    lacks = {
-        "questions": any(layout.find(split, root)[1] for split in splits if split not in settings.files),
-        "features": not settings.features.files
-        and not find_feature_files(settings.name, root, settings.features, splits),
-        "photos": photos and not len(Photos(root, "")),
-    }
-    return [part for part, lacking in lacks.items() if lacking or download_unfinished(settings.name, root, part)]
+def held_out_rows(
+    settings: CorpusSettings, rule: HoldOutRule, files: list[Path], table: QuestionTable, test: bool
+) -> np.ndarray:
+    if settings.author_labels:
+        return rows_by_authors(rule, read_author_labels(files[0], table))
+    return rows_by_rule(rule, table, check_answers=test)
 
 
-def _find_inputs(
-    settings: CorpusSettings, root: Path, splits: list[str], with_images: list[str]
-) -> tuple[dict[str, list[Path]], list[Path]]:
-    questions, missing = {}, []
-    for split in dict.fromkeys(splits):
-        if split in settings.files:
-            questions[split] = [locate(name, root, f"data.files.{split}") for name in settings.files[split]]
-        else:
-            questions[split], lack = LAYOUTS[settings.name].find(split, root)
-            missing += [lack] if lack else []
-    features = find_feature_files(settings.name, root, settings.features, with_images)
-    if not features:
-        missing.append(f"region features: {expected_feature_files(settings.name)}, or data.features.files")
-    if missing:
-        state = "lacks" if root.is_dir() else "does not exist. It should hold"
-        lines = [f"The data root {root} {state}:", *(f"  {lack}" for lack in missing)]
-        raise UserError("\n".join([*lines, download_remedy(settings.name, root)]))
-    return questions, features
+def _checked_holdout(
+    settings: CorpusSettings, files: dict[str, list[Path]], tables: dict[str, QuestionTable], training: bool
+) -> HoldOut | None:
+    rule = settings.holdout_rule
+    if rule is None or (not training and "val" not in tables):
+        return None
+    if "val" not in tables:
+        raise UserError("`novel` is a part of val, so a run with data.holdout needs val in data.evaluate.")
+    train_rows = np.empty(0, int)
+    if training:
+        check_singular(rule, tables[settings.train])
+        train_rows = held_out_rows(settings, rule, files[settings.train], tables[settings.train], test=False)
+    novel_rows = held_out_rows(settings, rule, files["val"], tables["val"], test=True)
+    if not len(novel_rows) or (training and not len(train_rows)):
+        split = settings.train if len(novel_rows) else "val"
+        raise UserError(f"data.holdout={rule.name} matches no {split} question ({some_of(rule.concepts, 10)}).")
+    return HoldOut(rule, train_rows, novel_rows)
 
 
 def _check_labels(split: str, table: QuestionTable, required: bool) -> None:

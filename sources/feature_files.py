@@ -1,14 +1,16 @@
 """Reads region features as their publishers ship them."""
 
 import binascii
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
-from compvqa.sources.errors import UserError
+from compvqa.sources.errors import UserError, first_line
 from compvqa.sources.files import open_utf8
 from compvqa.sources.json_records import json_objects
 from compvqa.sources.questions import image_key
@@ -81,3 +83,21 @@ def read_gqa_hdf5(info: Path, skip: int = 0) -> Iterator[ImageRegions]:
             except (OSError, KeyError, IndexError) as error:
                 raise UserError(f"Cannot read {place}, which {info.name} lists: {error}") from error
             yield ImageRegions(image_id, features, boxes, size, place)
+
+
+def npz_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.npz"))
+
+
+def read_npz_folder(folder: Path, skip: int = 0) -> Iterator[ImageRegions]:
+    """One `.npz` per image, as MCAN and OpenVQA publish them. Their pickled `info` entry is never opened."""
+    for path in npz_files(folder)[skip:]:
+        try:
+            with np.load(path, allow_pickle=False) as arrays:
+                features, boxes = arrays["x"], arrays["bbox"]
+                names = ("image_w", "image_h") if "image_w" in arrays else ("width", "height")
+                size = float(arrays[names[0]].item()), float(arrays[names[1]].item())
+            features = features if features.shape[0] == len(boxes) != features.shape[1] else features.T
+        except (OSError, EOFError, IndexError, KeyError, ValueError, BadZipFile, zlib.error) as error:
+            raise UserError(f"{path} should hold `x`, `bbox` and the image's size ({first_line(error)}).") from error
+        yield ImageRegions(image_key(path.name.partition(".")[0]), features, boxes, size, str(path))

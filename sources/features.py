@@ -6,27 +6,46 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from compvqa.sources.cache import Artefact
+from pydantic import Field, PositiveInt
+
+from compvqa.sources.cache import Artefact, digest
 from compvqa.sources.errors import UserError, some_of
-from compvqa.sources.feature_files import hdf5_chunks, read_gqa_hdf5, read_tsv
+from compvqa.sources.feature_files import hdf5_chunks, npz_files, read_gqa_hdf5, read_npz_folder, read_tsv
 from compvqa.sources.files import find_file, locate
-from compvqa.sources.fingerprints import verified_sha256
+from compvqa.sources.fingerprints import sizes_fingerprint, verified_sha256
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.store import VisualStore, build_store_part
 
 
+class ExtractorSettings(Settings):
+    library: Literal["timm", "transformers"] = "timm"  # a grid of cells, or a detector's objects
+    model: Text = "resnet101.tv_in1k"
+    grid: PositiveInt = 7
+    threshold: float = Field(0.2, ge=0, le=1)  # of a detection's confidence
+    min_regions: PositiveInt = 10
+    max_regions: PositiveInt = 100
+    batch_size: PositiveInt = 32
+
+
 class FeatureSettings(Settings):
+    source: Literal["auto", "files", "photos"] = "auto"  # auto: photos only where there are no feature files
     files: list[Text] = []  # without any, the published names are looked for
     extractor: Text | None = None  # a name for what made files that are not the published ones
     colour_order: Literal["BGR", "RGB"] | None = None
     dtype: Literal["float32", "float16"] = "float32"
+    from_photos: ExtractorSettings = ExtractorSettings()
 
 
 @dataclass(frozen=True)
 class _Published:
     extractor: str
     colour_order: str
-    files: dict[str, tuple[str, ...]]  # name -> the splits that need it; empty for any split
+    files: dict[str, tuple[str, ...]]  # file or folder of `.npz` -> the splits that need it; empty for any split
+
+
+def _coco_files(pattern: str) -> dict[str, tuple[str, ...]]:
+    splits = {"train2014": ("train", "trainval"), "val2014": (), "test2015": ("test", "testdev")}
+    return {pattern.format(folder): needed_by for folder, needed_by in splits.items()}
 
 
 _PUBLISHED = {
@@ -36,17 +55,17 @@ _PUBLISHED = {
         _Published("gqa-objects", "unknown", {"gqa_objects_merged_info.json": ()}),
     ),
     "vqa2": (
-        _Published(
-            "bottom-up-36",
-            "BGR",
-            {
-                "train2014_obj36.tsv": ("train",),
-                "val2014_obj36.tsv": (),
-                "test2015_obj36.tsv": ("test", "testdev"),
-            },
-        ),
+        _Published("bottom-up-36", "BGR", _coco_files("{}_obj36.tsv")),
+        _Published("bottom-up-10-100", "BGR", _coco_files("{}")),
     ),
 }
+
+
+def _find(root: Path, name: str) -> Path | None:
+    if "." in name:
+        return find_file(root, name)
+    folders = (root / parent / name for parent in ("feats", "features", "coco_extract", "."))
+    return next((folder for folder in folders if any(folder.glob("*.npz"))), None)
 
 
 def expected_feature_files(data_set: str) -> str:
@@ -59,7 +78,7 @@ def find_feature_files(data_set: str, root: Path, settings: FeatureSettings, spl
         return [locate(name, root, "data.features.files") for name in settings.files]
     present = {}
     for published in reversed(_PUBLISHED[data_set]):
-        if found := {name: path for name in published.files if (path := find_file(root, name))}:
+        if found := {name: path for name in published.files if (path := _find(root, name))}:
             present[published.extractor] = published, found
     if settings.extractor in present:
         present = {settings.extractor: present[settings.extractor]}
@@ -74,7 +93,7 @@ def find_feature_files(data_set: str, root: Path, settings: FeatureSettings, spl
     wanted = {split.removesuffix("_all") for split in splits}
     # Scoring testdev alone should not wait for the conversion of every training image.
     specific = [name for name in found if wanted & set(published.files[name])]
-    covered = {split for name in specific for split in published.files[name]}
+    covered = {split for name in specific for split in published.files[name]} - {"trainval"}
     general = [name for name in found if not published.files[name] and not wanted <= covered]
     return [found[name] for name in specific + general]
 
@@ -111,6 +130,11 @@ def _origin(data_set: str, path: Path) -> tuple[str, str]:
 def _convert(path: Path, dtype: str) -> Artefact:
     if path.suffix in (".h5", ".hdf5"):
         raise UserError(f"Name the info file that goes with {path}, such as gqa_objects_info.json.")
+    if path.is_dir():
+        # Reading 100,000 files at every start would cost too much, so their content is sampled.
+        files = npz_files(path)
+        hashes = [sizes_fingerprint(files), *map(verified_sha256, files[:: len(files) // 32 + 1])]
+        return build_store_part(path.name, {"files": [digest(hashes)]}, partial(read_npz_folder, path), dtype)
     is_hdf5 = "_info.json" in path.name
     files = [path, *hdf5_chunks(path)] if is_hdf5 else [path]
     key = {"files": [verified_sha256(file) for file in files]}

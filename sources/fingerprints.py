@@ -67,3 +67,8 @@ def texts_fingerprint(texts: Iterable[str]) -> str:
     for text in texts:
         hasher.update(text.encode() + b"\0")
     return hasher.hexdigest()[:20]
+
+
+def sizes_fingerprint(paths: Iterable[Path]) -> str:
+    """By name and size: reading 20 GB of photos at every start would cost more than it protects."""
+    return texts_fingerprint(f"{path.name}:{path.stat().st_size}" for path in paths)

@@ -66,6 +66,7 @@ LAYOUTS = {
         {
             "train": [_vqa_files("train2014"), ["train.json"]],
             "val": [_vqa_files("val2014"), ["nominival.json", "minival.json"]],
+            "trainval": [_vqa_files("train2014") + _vqa_files("val2014")],
             "testdev": [_vqa_files("test-dev2015")[:1]],
             "test": [_vqa_files("test2015")[:1], ["test.json"]],
         },

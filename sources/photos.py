@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from compvqa.sources.errors import UserError, some_of
-from compvqa.sources.fingerprints import texts_fingerprint
 from compvqa.sources.questions import image_key
 
 _FOLDERS = (
@@ -67,8 +66,3 @@ class Photos:
                 f"({some_of(missing)}). {self._remedy}"
             )
         return [Path(self._paths[image_id]) for image_id in wanted]
-
-
-def photos_fingerprint(paths: Iterable[Path]) -> str:
-    """By name and size: reading 20 GB of photos at every start would cost more than it protects."""
-    return texts_fingerprint(f"{path.name}:{path.stat().st_size}" for path in paths)

@@ -1,9 +1,10 @@
 """Long jobs cut into shards, which any number of processes share and an interrupted one keeps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from compvqa.sources.atomic import atomic_file
@@ -39,3 +40,19 @@ def run_shards(
                 bar.update()
             missing = busy
     return paths
+
+
+def join_arrays(shards: Sequence[Path], rows: int, folder: Path) -> None:
+    """Stack the like-named index arrays of `.npz` shards into `<name>.npy`, one shard in memory at a time."""
+    joined: dict[str, np.memmap] = {}
+    start = 0
+    for shard in shards:
+        with np.load(shard) as arrays:
+            for name, part in arrays.items():
+                if name not in joined:
+                    shape = (rows, *part.shape[1:])
+                    joined[name] = np.lib.format.open_memmap(folder / f"{name}.npy", "w+", np.int32, shape)
+                joined[name][start : start + len(part)] = part
+        start += len(part)
+    for array in joined.values():
+        array.flush()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -59,9 +60,10 @@ class VisualStore:
         """What a checkpoint must agree with."""
         return {"extractor": self.extractor, "colour_order": self.colour_order, "width": self.width}
 
-    @property
-    def fingerprint(self) -> str:
-        return digest([part.fingerprint for part in self.parts])
+    def fingerprint(self, rows: np.ndarray) -> str:
+        """Of the parts that hold `rows`, so that it does not depend on what else was opened."""
+        used = np.unique(np.searchsorted(self._first_rows, rows, side="right") - 1)
+        return digest([self.parts[part].fingerprint for part in used])
 
     def rows_of(self, image_ids: np.ndarray) -> np.ndarray:
         """Each id's row, or -1 where the store lacks it."""
@@ -91,14 +93,10 @@ def _map(part: Artefact, name: str, dtype: str, width: int) -> np.ndarray:
     return np.asarray(np.memmap(part.folder / name, dtype, "r")).reshape(-1, width)
 
 
-def build_store_part(source: str, key: dict[str, Any], read: RegionReader, dtype: str) -> Artefact:
+def build_store_part(source: str, key: dict[str, Any], read: RegionReader, dtype: str, wait: bool = True) -> Artefact:
     """Convert one source, streaming. An interrupted conversion goes on from its last commit."""
-    return build_once(
-        "features",
-        {**key, "dtype": dtype},
-        lambda folder: _convert(source, read, dtype, folder),
-        resumable=True,
-    )
+    build = partial(_convert, source, read, dtype)
+    return build_once("features", {**key, "dtype": dtype}, build, resumable=True, wait=wait)
 
 
 def _convert(source: str, read: RegionReader, dtype: str, folder: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from compvqa.sources.json_records import json_objects
 from compvqa.sources.questions import Question, image_key, question_id, text_field
 from compvqa.sources.vqa_text import normalised, trimmed
 
+VISUAL_GENOME_FILES = ("VG_questions.json", "VG_annotations.json")
 _TARGET_BY_COUNT = (0.0, 0.3, 0.6, 0.9, 1.0)
 
 
@@ -31,6 +32,10 @@ def read_vqa_truth(paths: Iterable[Path]) -> Iterator[Question]:
     return (question for question in questions.values() if question.id in annotated or not annotated)
 
 
+def is_visual_genome(path: Path) -> bool:
+    return path.name.partition(".")[0] in (name.partition(".")[0] for name in VISUAL_GENOME_FILES)
+
+
 def is_vqa_file(path: Path) -> bool:
     first = next(json_objects(path, within=("annotations",)), None)
     return first is not None and "answers" in first[2]
@@ -41,8 +46,9 @@ def _read(paths: Iterable[Path]) -> tuple[dict[str, Question], set[str], set[str
     asked: set[str] = set()
     annotated: set[str] = set()
     for path in paths:
+        prefix = "vg-" if is_visual_genome(path) else ""  # nothing keeps its ids apart from VQA's
         for place, _, record in json_objects(path, within=("annotations", "questions")):
-            key = question_id(record, place)
+            key = prefix + question_id(record, place)
             has_image = "image_id" in record or "img_id" in record
             image = image_key(text_field(record, place, "image_id", "img_id")) if has_image else ""
             question = questions.setdefault(key, Question(key, image, ""))

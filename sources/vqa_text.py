@@ -2,6 +2,9 @@
 
 import re
 from functools import lru_cache
+from typing import Literal
+
+Rule = Literal["official", "legacy", "normalized"]
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _DIGIT_COMMA_DIGIT = re.compile(r"[0-9],[0-9]")

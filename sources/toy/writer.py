@@ -15,7 +15,7 @@ from compvqa.sources.toy import lexicon
 from compvqa.sources.toy.questions import ToyQuestion, ask, gqa_record, vqa_records
 from compvqa.sources.toy.scenes import HEIGHT, WIDTH, Detector, ToySettings, random_scene, render, scene_graph
 
-WORLD_VERSION = 1  # part of the cache key: raise it with any change to what is generated
+WORLD_VERSION = 2  # part of the cache key: raise it with any change to what is generated
 _COCO_FOLDERS = {"train": "train2014", "val": "val2014"}
 
 
@@ -55,6 +55,7 @@ def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[st
 
     lines = (json.dumps({"question": key, "paraphrases": texts}) for key, texts in lexicon.paraphrases().items())
     write_text(root / "paraphrases.jsonl", "\n".join(lines) + "\n")
+    write_text(root / "concepts.txt", "\n".join([*lexicon.CATEGORIES, *(c.name for c in lexicon.CONCEPTS)]) + "\n")
     write_text(root / "vocab.txt", "\n".join(lexicon.vocabulary()) + "\n")
     return {split: len(questions) for split, questions in splits.items()}
 

@@ -9,8 +9,8 @@ from compvqa.callbacks.run_logger import WandbSettings, wandb_mode
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluating import evaluate_run
 from compvqa.sources.answers import answers_digest
-from compvqa.sources.corpus import data_root
 from compvqa.sources.errors import UserError
+from compvqa.sources.inputs import data_root
 from helpers import SMALL, dump, on_root, trained, wandb_records
 
 

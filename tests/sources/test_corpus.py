@@ -4,7 +4,8 @@ import socket
 import pytest
 
 from compvqa.sources.answers import answers_digest, read_answer_list
-from compvqa.sources.corpus import CorpusSettings, open_corpus
+from compvqa.sources.corpus import open_corpus
+from compvqa.sources.corpus_settings import CorpusSettings
 from compvqa.sources.errors import UserError
 from compvqa.sources.fingerprints import sha256
 from helpers import dump

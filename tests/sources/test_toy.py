@@ -3,7 +3,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from compvqa.sources.corpus import CorpusSettings, open_corpus
+from compvqa.sources.corpus import open_corpus
+from compvqa.sources.corpus_settings import CorpusSettings
 from compvqa.sources.toy import lexicon
 from compvqa.sources.toy.scenes import ToySettings
 from compvqa.sources.toy.writer import write_toy_world

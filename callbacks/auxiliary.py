@@ -1,0 +1,20 @@
+"""What the skills paper's objectives share: they act on auxiliary steps, and on unlabelled questions too."""
+
+from pydantic import NonNegativeFloat
+
+from compvqa.lightning_modules import Regulariser, RegulariserSettings
+
+
+class AuxiliaryLossSettings(RegulariserSettings):
+    # Beside a task loss that is a mean. The released code sums its task loss over a batch of 64.
+    weight: NonNegativeFloat = 1 / 64
+
+
+class AuxiliaryRegulariser(Regulariser):
+    auxiliary = True
+    settings: AuxiliaryLossSettings
+
+    @property
+    def active(self) -> bool:
+        """Even a zero gradient moves weights under Adam, so a zero weight must plan no step."""
+        return self.settings.weight > 0

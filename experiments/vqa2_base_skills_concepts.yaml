@@ -1,0 +1,3 @@
+# Base with concept grounding and skill matching, with counting x {animals} held out.
+#   make data NAME=vqa2 && make exp NAME=vqa2_base_skills_concepts
+parts: [vqa2_base_novel, skills_concepts]
