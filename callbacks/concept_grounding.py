@@ -5,7 +5,7 @@ B targets, K references each, L tokens, d state width.
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -83,7 +83,7 @@ class GroundingDraws:
     def __call__(self, step: Step, load: Loader) -> GroundingBatch:
         pairs, negatives = self.choose(step)
         samples = load.samples(np.hstack([self._mentions.row[pairs], negatives]).ravel())
-        spans = [
+        spans: list[Any] = [
             self._mentions.spans(pair[place]) if place < 2 else [] for pair in pairs for place in range(1 + _REFERENCES)
         ]
         marked = samples.questions.covering(spans).unflatten(0, (-1, 1 + _REFERENCES))

@@ -17,8 +17,9 @@ from compvqa.sources.progress import notice, progress
 class Journal(Callback):
     """Terms are summed on the device and read only when logged, so a step never waits for the host."""
 
-    def __init__(self, logger: RunLogger, data: VqaDataModule, show_progress: bool) -> None:
+    def __init__(self, logger: RunLogger, data: VqaDataModule, every_n_steps: int, show_progress: bool) -> None:
         self._logger, self._data, self._show_progress = logger, data, show_progress
+        self._every_n_steps = every_n_steps
         self._sums: dict[str, Tensor] = {}
         self._passes: dict[str, int] = {}
         self._since = (time.perf_counter(), 0)
@@ -44,7 +45,7 @@ class Journal(Callback):
             self._passes[name] = self._passes.get(name, 0) + 1
         if batch.closes_step:
             self._bar.update(batch.samples is not None)
-            due = batch.samples is not None and pl_module.task_steps_done % trainer.log_every_n_steps == 0
+            due = batch.samples is not None and pl_module.task_steps_done % self._every_n_steps == 0
             if due or trainer.is_last_batch:
                 self.flush(trainer, pl_module)
 
@@ -91,7 +92,7 @@ def diverged(what: str, task_step: int) -> UserError:
 
 def numeric_scores(split: str, scores: dict[str, Any]) -> dict[str, float]:
     """A scorer's figures under flat names, such as `val/accuracy` and `val/per_structural/query`."""
-    flat = {}
+    flat: dict[str, float] = {}
     for name, value in scores.items():
         if isinstance(value, dict) and name in ("per_structural", "per_semantic", "per_answer_type"):
             flat |= {f"{split}/{name}/{key}": group["accuracy"] for key, group in value.items()}

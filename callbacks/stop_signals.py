@@ -21,7 +21,7 @@ class Interrupted(Exception):
 
 
 class StopSignals(Callback):
-    """Replaces Lightning's handler, which communicates from inside the signal and can hang the ranks."""
+    """The handler only sets a flag; `Checkpoints` asks for it at each step boundary."""
 
     def __init__(self) -> None:
         self._requested = False
@@ -31,8 +31,6 @@ class StopSignals(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.world_size > 1:  # on the CPU, so that agreeing never waits for a GPU
             self._group = distributed.new_group(backend="gloo")
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._request) for number in STOP_SIGNALS}
 

@@ -83,7 +83,8 @@ class SupportDraws:
         rng: np.random.Generator,
         load: Callable[[list[Any]], Tokens | Regions],
     ) -> Pool:
-        own, others = batch[step.own], []
+        own = batch[step.own]
+        others: list[Any] = []
         places = {item: place for place, item in enumerate(own)}
 
         def place_of(item: Any) -> int:

@@ -62,8 +62,14 @@ def _parser() -> ArgumentParser:
     data.add_argument("--only", nargs="+", choices=("questions", "features", "photos"))
     data.add_argument("--mirror", metavar="URL", help="a server that has the same archives under this URL")
     prepare = command("prepare", _prepare, "fetch, convert and mine what an experiment needs", "NAME|FILE")
-    prepare.add_argument("--download-only", action="store_true")
-    command("train", _train, "train, then evaluate; the same command resumes", "NAME|FILE")
+    network = prepare.add_mutually_exclusive_group()
+    network.add_argument("--download-only", action="store_true", help="stop once training would need no network")
+    network.add_argument("--no-download", action="store_true", help="fetch no data set")
+    prepare.add_argument("--array", type=int, metavar="N", help="share the work among N jobs on the cluster")
+    train = command("train", _train, "train, then evaluate; the same command resumes", "NAME|FILE")
+    for submits in (prepare, train):
+        submits.add_argument("--print-script", action="store_true", help="write and print the job, without submitting")
+        submits.add_argument("--here", action="store_true", help="run on this machine even if a cluster is set")
     command("eval", _eval, "evaluate a finished run, or an experiment's initial weights", "RUN|NAME")
     command("holdouts", _holdouts, "count the skills paper's 17 hold-outs in an experiment's data", "NAME|FILE")
     command("demo", _demo, "train a baseline, SUPS and its control on the toy world")
@@ -126,25 +132,54 @@ def _data(options: Namespace) -> None:
 def _prepare(options: Namespace) -> None:
     experiment = _experiment(options)
     from compvqa.preparation import checked_corpus, download_inputs, mine
+    from compvqa.preparation_helpers import preparation_helpers
 
-    download_inputs(experiment)
-    if not options.download_only:
-        mine(experiment, checked_corpus(experiment))
-    print(f"{experiment.config.name} is {'downloaded' if options.download_only else 'prepared'}.")
+    if not (options.no_download or options.print_script):
+        download_inputs(experiment)
+    if options.download_only:
+        print(f"{experiment.config.name} is downloaded.")
+    elif not _sent_to_cluster(experiment, options, array=options.array or 1):
+        with preparation_helpers(experiment):
+            mine(experiment, checked_corpus(experiment))
+        print(f"{experiment.config.name} is prepared.")
 
 
 def _train(options: Namespace) -> int:
     experiment = _experiment(options)
     from compvqa.callbacks.stop_signals import Interrupted
-    from compvqa.sources.progress import notice
     from compvqa.training import train
 
     try:
-        _show(train(experiment))
+        if not _sent_to_cluster(experiment, options):
+            _show(train(experiment))
     except Interrupted as stop:
-        notice(str(stop))
-        return Interrupted.EXIT_STATUS
+        return _report_stop(stop)
     return 0
+
+
+def _sent_to_cluster(experiment: Any, options: Namespace, array: int | None = None) -> bool:
+    from compvqa.submission import submit, write_job
+
+    if options.print_script:
+        print(write_job(experiment, array).read_text(), end="")
+    elif (experiment.config.cluster and not options.here) or getattr(options, "array", None):
+        print(submit(experiment, array))
+    else:
+        return False
+    return True
+
+
+def _report_stop(stop: Any) -> int:
+    """Only the first rank fails, since launchers kill it as soon as another does; torchrun needs all to."""
+    from compvqa.slurm_script import REQUEUE_VARIABLE
+    from compvqa.sources.progress import launcher_rank
+
+    if launcher_rank() != 0:
+        return stop.EXIT_STATUS if "TORCHELASTIC_RUN_ID" in os.environ else 0
+    print(stop, file=sys.stderr)
+    if REQUEUE_VARIABLE in os.environ:
+        Path(os.environ[REQUEUE_VARIABLE]).touch()
+    return stop.EXIT_STATUS
 
 
 def _eval(options: Namespace) -> None:

@@ -18,6 +18,7 @@ from compvqa.lightning_modules import Backbone, BackboneSettings, Regulariser
 from compvqa.lightning_modules.optimisation import OptimiserSettings
 from compvqa.mining import MiningStep
 from compvqa.plugins import find_class
+from compvqa.slurm_script import ClusterSettings
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError
 from compvqa.sources.settings import Settings, Text
@@ -26,8 +27,8 @@ from compvqa.validation import validated
 
 # How a run is carried out, as opposed to what it computes. These may change when it resumes.
 _OPERATIONAL = """
-    run_dir allow_code_change wandb.* checkpoint.every_n_steps
-    data.num_workers data.micro_batch_size data.eval_batch_size
+    run_dir allow_code_change cluster cluster.* wandb.* checkpoint.every_n_steps
+    data.features.stage_to data.num_workers data.micro_batch_size data.eval_batch_size
     data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size
     trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
     trainer.benchmark trainer.inference_mode trainer.detect_anomaly trainer.profiler
@@ -50,6 +51,7 @@ class Config(Settings):
     trainer: TrainerSettings
     checkpoint: CheckpointSettings = CheckpointSettings()
     wandb: WandbSettings = WandbSettings()
+    cluster: ClusterSettings | None = None  # if set, `train` submits a SLURM job
 
 
 @dataclass(frozen=True)
@@ -113,10 +115,9 @@ def check_experiment(values: Mapping[str, Any]) -> Experiment:
 
     for name in config.mining:  # a misspelling is an error even where the step is not needed
         mining_step(name)
-    if config.data.holdout:  # for the leak audit, and so that a baseline's records name the same concepts
-        need(["concepts"])
-    for regulariser in active:
-        need(regulariser.mining_steps())
+    if config.trainer.trains:
+        # A hold-out needs concepts for its leak audit, and so that a baseline's records name the same ones.
+        need(["concepts"] * bool(config.data.holdout) + [name for each in active for name in each.mining_steps()])
     complete = {
         "checkpoint": _checkpoint_settings(config),
         "backbone": backbone_settings.model_dump(),

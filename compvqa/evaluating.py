@@ -13,7 +13,7 @@ from compvqa.experiment_files import parse_overrides
 from compvqa.lightning_modules import Backbone, Blueprint, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
 from compvqa.plugins import find_class
-from compvqa.preparation import check_features, checked_corpus, initial_backbone, photo_extractor
+from compvqa.preparation import check_features, checked_corpus, initial_backbone, on_local_disk, photo_extractor
 from compvqa.results import EvaluationProgress, run_model, write_results
 from compvqa.run_folder import RunFolder
 from compvqa.sources.answers import answers_digest
@@ -28,7 +28,7 @@ _TRAINED = """
     seed preset backbone. regularisers. optimiser. mining. auxiliary.
     data.answers. data.holdout data.concept_groups data.author_labels
 """
-_ONE_DEVICE = ("trainer.devices=1", "trainer.num_nodes=1", "trainer.accelerator=auto")
+_ONE_DEVICE = ("trainer.devices=1", "trainer.num_nodes=1", "trainer.accelerator=auto", "data.features.stage_to=null")
 
 
 def backbone_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -120,7 +120,7 @@ def _evaluate(
     trainer = build_trainer(config, callbacks=[EvaluationProgress()])
     with target.owned() if first_rank else nullcontext():
         module = VqaModule(backbone, corpus.store.identity, config.optimiser)
-        outputs = run_model(trainer, module, VqaDataModule(corpus, config.data, backbone.tokeniser))
+        outputs = run_model(trainer, module, VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser))
         if first_rank:
             if not in_place:
                 target.begin(

@@ -36,9 +36,12 @@ def find_experiment(name: str) -> Path:
 
 
 def compose(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Later wins: the file's parts, its own preset, its body, the command line's preset, the overrides."""
-    changes = parse_overrides(overrides)
+    """Later wins: the file's parts, its own preset, its body, the command line's cluster and preset, the overrides."""
+    clusters = [word for word in overrides if word.startswith("cluster=") and word[8:9] != "{" and word[8:] != "null"]
+    changes = parse_overrides([word for word in overrides if word not in clusters])
     config = _compose_file(path, ())
+    if clusters:
+        config = _with_cluster(config, clusters[-1].removeprefix("cluster="), Path())
     if (preset := changes.get("preset")) is not None and preset != config.get("preset"):
         config = _with_preset(config, preset)
     elif "preset" in changes and preset != config.get("preset"):
@@ -88,7 +91,18 @@ def _compose_file(path: Path, parents: tuple[Path, ...]) -> DictConfig:
         config = _merge(config, _compose_file(_find_part(str(part), path), (*parents, path.resolve())), part)
     if body.get("preset") not in (None, config.get("preset")):
         config = _with_preset(config, body.preset)
+    if isinstance(body.get("cluster"), str):
+        config = _with_cluster(config, body.pop("cluster"), path.parent)
     return _merge(config, body, path)
+
+
+def _with_cluster(config: DictConfig, name: str, folder: Path) -> DictConfig:
+    """A cluster is a part like any other, so its file may also set devices, precision or data.root."""
+    clusters = shipped("clusters")
+    path = clusters.get(name, folder / Path(name).expanduser())
+    if not path.is_file():
+        raise UserError(f"Unknown cluster '{name}'. {suggestion(name, clusters)} Your own is named by its YAML file.")
+    return _merge(_merge(config, {"cluster": {}}, path), _compose_file(path, ()), path)
 
 
 def _find_part(name: str, user: Path) -> Path:

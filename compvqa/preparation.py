@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,17 +12,19 @@ from compvqa.config import Experiment
 from compvqa.datamodules import StepPlan
 from compvqa.datamodules.vqa_datamodule import Training
 from compvqa.evaluation.grounding_recall import grounding_cases
+from compvqa.evaluation.splits import score_all
 from compvqa.lightning_modules import Backbone
 from compvqa.lightning_modules.vqa_module import torch_seed
 from compvqa.mining import Mine
-from compvqa.mining.feature_extraction import extract_store, extractor_name, load_extractor
+from compvqa.mining.feature_extraction import PendingStore, extract_store, extractor_name, load_extractor
 from compvqa.sources.answers import read_answer_list
 from compvqa.sources.cache import Artefact
 from compvqa.sources.catalogue import fetch_data_set
 from compvqa.sources.corpus import Corpus, Extract, open_corpus
 from compvqa.sources.errors import UserError
-from compvqa.sources.inputs import find_inputs, parts_to_download
+from compvqa.sources.inputs import Inputs, find_inputs, parts_to_download
 from compvqa.sources.progress import notice
+from compvqa.sources.staging import staged
 
 
 @dataclass(frozen=True)
@@ -35,22 +37,29 @@ class Prepared:
         return self.corpus.fingerprints() | mined
 
 
+def _inputs(experiment: Experiment) -> Inputs:
+    data, training = experiment.config.data, experiment.config.trainer.trains
+    splits = [data.train] * training + data.evaluation_splits
+    return find_inputs(data, splits, [], can_extract=photo_extractor(experiment) is not None)
+
+
 def download_inputs(experiment: Experiment) -> None:
     """Fetch the data, weights and lists that the experiment reads, so that it then needs no network."""
-    data, training = experiment.config.data, experiment.config.trainer.trains
-    steps = list(experiment.mining.values()) if training else []
-    splits, can_extract = [data.train] * training + data.evaluation_splits, photo_extractor(experiment) is not None
-    inputs = find_inputs(data, splits, [], can_extract)
-    if parts := parts_to_download(data, inputs, photos=any(step.reads_photos() for step in steps)):
+    data, inputs = experiment.config.data, _inputs(experiment)
+    if parts := parts_to_download(data, inputs, photos=any(step.reads_photos() for step in experiment.mining.values())):
         fetch_data_set(data.name, inputs.root, parts)
-        inputs = find_inputs(data, splits, [], can_extract)
+    fetch_models(experiment)
+    _inputs(experiment).require(data.name)
+
+
+def fetch_models(experiment: Experiment) -> None:
+    data, inputs = experiment.config.data, _inputs(experiment)
     if data.answers.file:
         read_answer_list(data.answers.file, inputs.root, "data.answers.file", data.answers.digest)
     experiment.backbone_class.fetch(experiment.backbone_settings, inputs.root)
-    for step in steps:
+    for step in experiment.mining.values():
         step.fetch(inputs.root)
-    inputs.require(data.name)
-    if not inputs.features:
+    if not inputs.features and not inputs.missing["features"]:
         load_extractor(data.features.from_photos, "cpu")
 
 
@@ -64,21 +73,41 @@ def photo_extractor(experiment: Experiment) -> Extract | None:
 
 def checked_corpus(experiment: Experiment) -> Corpus:
     """Convert the data, and check it against all that will use it."""
-    training = experiment.config.trainer.trains
-    corpus = open_corpus(experiment.config.data, training=training, extract=photo_extractor(experiment))
+    return _checked(experiment, photo_extractor(experiment))
+
+
+def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
+    """All checks that a login node can afford: files are converted, but no photo is encoded and nothing is mined.
+
+    Returns:
+        The fingerprints that are known by then, and the run's length in steps.
+    """
+    extract = photo_extractor(experiment)
+    pending = partial(PendingStore, extractor_name(experiment.config.data.features.from_photos))
+    corpus = _checked(experiment, pending if extract else None)
+    known = corpus.fingerprints()
+    if isinstance(corpus.store, PendingStore):
+        known = {key: value for key, value in known.items() if not key.startswith("features.")}
+    return known, run_length(experiment, corpus) if experiment.config.trainer.trains else 0
+
+
+def _checked(experiment: Experiment, extract: Extract | None) -> Corpus:
+    corpus = open_corpus(experiment.config.data, training=experiment.config.trainer.trains, extract=extract)
     if pretrained := experiment.backbone_settings.pretrained:
         expected = {"extractor": pretrained.extractor, "colour_order": pretrained.colour_order}
         check_features(expected, corpus, pretrained.weights)
-    for step in experiment.mining.values() if training else ():
+    for step in experiment.mining.values():
         step.check(corpus)
-    for split in corpus.settings.evaluate:  # a bad box file should not surface only after training
+    # A rehearsal, so that what cannot be scored does not surface only after training.
+    score_all(corpus, {split: [""] * len(corpus.tables[split]) for split in corpus.settings.evaluation_splits})
+    for split in corpus.settings.evaluate:
         grounding_cases(corpus, split)
     return corpus
 
 
 def mine(experiment: Experiment, corpus: Corpus) -> Prepared:
     mined: dict[str, Artefact] = {}
-    for name, step in experiment.mining.items() if experiment.config.trainer.trains else ():
+    for name, step in experiment.mining.items():
         mined[name] = step.build(Mine(corpus, dict(mined), _mining_device(experiment)))
         if summary := mined[name].report.get("summary"):
             notice(summary)
@@ -113,6 +142,15 @@ def step_plan(experiment: Experiment, corpus: Corpus) -> StepPlan:
     auxiliary = config.auxiliary if any(each.auxiliary for each in experiment.regularisers) else None
     rows = corpus.labelled_rows
     return StepPlan(config.seed, rows, config.data.batch_size, auxiliary, config.trainer.limit_train_batches)
+
+
+def run_length(experiment: Experiment, corpus: Corpus) -> int:
+    return experiment.config.trainer.validations(step_plan(experiment, corpus).epoch_task_steps)[-1]
+
+
+def on_local_disk(corpus: Corpus) -> Corpus:
+    target = corpus.settings.features.stage_to
+    return replace(corpus, store=staged(corpus.store, target)) if target else corpus
 
 
 def plan_training(experiment: Experiment, prepared: Prepared, backbone: Backbone) -> Training:

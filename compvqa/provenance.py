@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import compvqa
+from compvqa.sources.atomic import read_json
 
 SUBPACKAGES = (
     "callbacks",
@@ -62,6 +63,8 @@ def _git_state(folder: Path) -> dict[str, Any] | None:
     def git(*arguments: str) -> str:
         return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, check=True).stdout
 
+    if (folder / "git.json").exists():  # a queued job's snapshot
+        return read_json(folder / "git.json")
     try:
         if (folder / ".git").exists():
             return {"commit": git("rev-parse", "HEAD").strip(), "dirty": bool(git("status", "--porcelain"))}

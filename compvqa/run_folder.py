@@ -20,6 +20,7 @@ from compvqa.sources.errors import UserError, some_of
 FORMAT_VERSION = 1
 # Fingerprints guard the data wherever it lies, and a run's length is compared in steps.
 _MAY_CHANGE = ("name", "data.root", "trainer.max_steps", "trainer.max_epochs")
+_LOCK_PATIENCE_SECONDS = 10  # a killed job's loader workers take a moment to go
 _RESULTS = ("config.yaml", "metrics.json", "predictions/*", "records/*", "checkpoints/best.ckpt")
 
 
@@ -57,6 +58,10 @@ class RunFolder:
     def finished(self) -> bool:
         return bool(self.manifest().get("finished")) and (self.path / "metrics.json").exists()
 
+    def finished_at(self, steps: int) -> bool:
+        manifest = self.manifest()  # read once: the first rank may be rewriting it
+        return bool(manifest.get("finished")) and manifest["steps"] == steps and (self.path / "metrics.json").exists()
+
     def metrics(self) -> dict[str, dict[str, Any]]:
         return read_json(self.path / "metrics.json")
 
@@ -65,7 +70,7 @@ class RunFolder:
         """Keep other jobs out. The operating system drops the lock if this one is killed."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=1)
+            lock = FileLock(self.path / ".lock").acquire(timeout=_LOCK_PATIENCE_SECONDS)
         except Timeout as error:
             raise UserError(f"Another job is using {self.path}. Wait for it, or choose another run_dir.") from error
         with lock:
@@ -89,10 +94,12 @@ class RunFolder:
                 "Add allow_code_change=true to go on with that run, or choose another run_dir."
             )
 
-    def check_inputs(self, fingerprints: Mapping[str, Any], steps: int) -> None:
+    def check_inputs(self, fingerprints: Mapping[str, Any], steps: int, partial: bool = False) -> None:
+        """With `partial`, compare only the given fingerprints, as before mining."""
         if self.last.exists():
             manifest = self.manifest()
-            self._refuse_changes("data", manifest["data"], fingerprints)
+            recorded = {key: value for key, value in manifest["data"].items() if not partial or key in fingerprints}
+            self._refuse_changes("data", recorded, fingerprints)
             if steps < manifest["steps"]:
                 raise UserError(
                     f"{self.path} was planned for {manifest['steps']} steps, and these settings give {steps}. "

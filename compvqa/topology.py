@@ -22,9 +22,21 @@ def devices_per_node(settings: TrainerSettings) -> int:
     return 1 if settings.accelerator == "cpu" else max(1, torch.cuda.device_count())
 
 
+def _under_srun() -> bool:
+    return "SLURM_STEP_ID" in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def is_launched() -> bool:
+    """Whether something has already started a process for each device."""
+    return _under_srun() or "LOCAL_RANK" in os.environ
+
+
 def cluster_environment(settings: TrainerSettings) -> ClusterEnvironment:
     """How the ranks find each other. A mismatch is refused here, since at the rendezvous it would hang."""
     devices, nodes = devices_per_node(settings), settings.num_nodes
+    on_gpus = settings.accelerator in ("gpu", "cuda") or (settings.accelerator == "auto" and torch.cuda.is_available())
+    if on_gpus and not torch.backends.mps.is_available() and torch.cuda.device_count() < devices:
+        raise UserError(f"trainer.devices asks for {devices} GPUs, but this node shows {torch.cuda.device_count()}.")
     environment: ClusterEnvironment
     if TorchElasticEnvironment.detect():
         launcher, environment = "torchrun", TorchElasticEnvironment()
@@ -32,13 +44,13 @@ def cluster_environment(settings: TrainerSettings) -> ClusterEnvironment:
             int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"]),
             int(os.environ["WORLD_SIZE"]),
         )
-    elif "SLURM_STEP_ID" in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    elif _under_srun():
         launcher, environment = "srun", SLURMEnvironment(auto_requeue=False)
         given = int(os.environ["SLURM_STEP_NUM_NODES"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
     elif nodes > 1 and not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
         raise UserError(
             f"trainer.num_nodes={nodes}, but nothing has started the other nodes. "
-            "Launch with srun or torchrun, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node."
+            "Submit with cluster=..., use srun or torchrun, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each."
         )
     else:
         return LightningEnvironment()  # it starts the node's other ranks itself

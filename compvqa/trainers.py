@@ -63,7 +63,7 @@ def build_trainer(config: Config, *, unused_parameters: bool = False, **options:
     if world_size(config) > 1:
         strategy = DDPStrategy(find_unused_parameters=unused_parameters or settings.strategy.endswith("_true"))
     try:
-        return Trainer(
+        trainer = Trainer(
             **settings.model_dump(exclude=_PLANNED),
             **{"logger": False, **options},
             strategy=strategy,
@@ -75,3 +75,7 @@ def build_trainer(config: Config, *, unused_parameters: bool = False, **options:
         )
     except (MisconfigurationException, ValueError) as error:
         raise UserError(f"The trainer settings do not fit this machine: {first_line(error)}") from error
+    # Lightning's SIGTERM handler communicates from inside the signal, which can hang the ranks, and it has
+    # no switch. `StopSignals` takes its place in training; elsewhere a signal simply ends the process.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    return trainer

@@ -3,6 +3,8 @@
 from contextlib import nullcontext
 from typing import Any
 
+import torch
+
 from compvqa.callbacks.checkpoints import Checkpoints
 from compvqa.callbacks.journal import Journal, numeric_scores
 from compvqa.callbacks.run_logger import RunLogger
@@ -11,13 +13,21 @@ from compvqa.config import Experiment
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluating import backbone_weights, checkpoint_facts, evaluate_initial_weights, restored_backbone
 from compvqa.holdouts import audit_holdout
-from compvqa.lightning_modules import VqaModule
+from compvqa.lightning_modules import Backbone, VqaModule
 from compvqa.lightning_modules.checkpoint_format import read_checkpoint
-from compvqa.preparation import checked_corpus, initial_backbone, mine, plan_training, step_plan
+from compvqa.preparation import (
+    Prepared,
+    checked_corpus,
+    initial_backbone,
+    mine,
+    on_local_disk,
+    plan_training,
+    run_length,
+)
+from compvqa.preparation_helpers import preparation_helpers
 from compvqa.results import EvaluationProgress, run_model, write_results
 from compvqa.run_folder import RunFolder
 from compvqa.sources.atomic import write_json
-from compvqa.sources.corpus import Corpus
 from compvqa.sources.progress import launcher_rank, notice
 from compvqa.topology import cluster_environment
 from compvqa.trainers import accumulation, build_trainer
@@ -36,24 +46,31 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
     accumulation(config)
     run = RunFolder(experiment.run_dir())
     run.check_settings(experiment)
-    corpus = checked_corpus(experiment)
+    with preparation_helpers(experiment) if torch.cuda.is_available() else nullcontext():
+        corpus = checked_corpus(experiment)
+        run.check_inputs(corpus.fingerprints(), run_length(experiment, corpus), partial=True)
+        # Before mining, so that missing weights are reported at once.
+        backbone = None if run.last.exists() else initial_backbone(experiment, corpus)
+        prepared = mine(experiment, corpus)
     with run.owned() if launcher_rank() == 0 else nullcontext():
         run.check_settings(experiment)  # another job may have written here since
-        _train(experiment, run, corpus, callbacks)
+        _train(experiment, run, prepared, backbone, callbacks)
     return run
 
 
-def _train(experiment: Experiment, run: RunFolder, corpus: Corpus, callbacks: tuple[Any, ...]) -> None:
+def _train(
+    experiment: Experiment, run: RunFolder, prepared: Prepared, backbone: Backbone | None, callbacks: tuple[Any, ...]
+) -> None:
     config, first_rank = experiment.config, launcher_rank() == 0
-    steps = config.trainer.validations(step_plan(experiment, corpus).epoch_task_steps)[-1]
-    last = read_checkpoint(run.last) if run.last.exists() else None
-    # Before mining, so that missing weights are reported at once.
-    backbone = restored_backbone(last) if last else initial_backbone(experiment, corpus)
-    prepared = mine(experiment, corpus)
+    steps = run_length(experiment, prepared.corpus)
     run.check_inputs(prepared.fingerprints(), steps)
-    if run.finished and run.manifest()["steps"] == steps:
+    if run.finished_at(steps):
         notice(f"{run.path} is already finished.")
         return
+    corpus = on_local_disk(prepared.corpus)
+    last = read_checkpoint(run.last) if run.last.exists() else None
+    backbone = restored_backbone(last) if last else backbone
+    assert backbone is not None
     schedule = plan_training(experiment, prepared, backbone)
     audit = audit_holdout(prepared, schedule) if corpus.holdout else None
     position, log_rows = (last["global_step"], last["callbacks"]["Journal"]["log_rows"]) if last else (0, 0)
@@ -62,7 +79,10 @@ def _train(experiment: Experiment, run: RunFolder, corpus: Corpus, callbacks: tu
     module = VqaModule(backbone, corpus.store.identity, config.optimiser, schedule)
     data = VqaDataModule(corpus, config.data, backbone.tokeniser, schedule)
     logger = RunLogger(run.path, lambda: module.task_steps_done)
-    journal, signals = Journal(logger, data, config.trainer.enable_progress_bar), StopSignals()
+    journal, signals = (
+        Journal(logger, data, config.trainer.log_every_n_steps, config.trainer.enable_progress_bar),
+        StopSignals(),
+    )
     control = [signals, journal, Checkpoints(run.checkpoints, config.checkpoint, journal, signals)]
     trainer = build_trainer(
         config,

@@ -150,5 +150,5 @@ class VqaModule(LightningModule):
         if self.schedule is not None:
             loop, position = self.trainer.fit_loop, checkpoint["global_step"]
             loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = position
-            epochs = loop.epoch_progress.current
+            epochs: Any = loop.epoch_progress.current
             epochs.ready = epochs.started = epochs.processed = epochs.completed = self.schedule.stretch_of(position)

@@ -116,8 +116,13 @@ class CccReferences(MiningStep):
         shared = (masked[mention] for mention in np.flatnonzero(mentions.concept < mentions.common))
         text_vectors, text = self._texts.encode([masked[mention] for mention in targets], shared, mine.device)
         image_vectors = unit_vectors(self._images.shards(mine.corpus, key["images"], mine.device), mine.device)
-        indices = (torch.tensor(x, device=mine.device).long() for x in (row, concept, text, table.image_numbers[row]))
-        contexts = Contexts(*indices, text_vectors, image_vectors, torch.tensor(mentioned, device=mine.device).float())
+        arrays = {"row": row, "concept": concept, "text": text, "image": table.image_numbers[row]}
+        contexts = Contexts(
+            **{name: torch.tensor(array, device=mine.device).long() for name, array in arrays.items()},
+            text_vectors=text_vectors,
+            image_vectors=image_vectors,
+            mentioned=torch.tensor(mentioned, device=mine.device).float(),
+        )
 
         def search(span: slice) -> tuple[np.ndarray, np.ndarray]:
             found = [

@@ -23,6 +23,19 @@ _PART_SIZE = 8192
 Extract = Callable[[list[Image]], list[tuple[np.ndarray, np.ndarray]]]
 
 
+class PendingStore(VisualStore):
+    """Stands for features that are yet to be extracted, so that everything else can be checked first."""
+
+    def __init__(self, extractor: str, splits: Sequence[dict[str, Path]]) -> None:
+        self.extractor, self.colour_order, self.width = extractor, "RGB", 0
+
+    def rows_of(self, image_ids: np.ndarray) -> np.ndarray:
+        return np.zeros(len(image_ids), int)
+
+    def fingerprint(self, rows: np.ndarray) -> str:
+        return "pending"
+
+
 def extractor_name(settings: ExtractorSettings) -> str:
     """All that decides the features, since a checkpoint accepts only its own extractor's."""
     model = model_fingerprint(settings.model)

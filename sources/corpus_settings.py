@@ -45,6 +45,8 @@ class CorpusSettings(Settings):
             raise ValueError("visual_genome and author_labels are for VQA v2")
         if self.author_labels and self.scoring_rule != "legacy":
             raise ValueError("the authors' split is scored with vqa_rule=legacy, as their code does")
+        if any(kind.startswith("visual") for kind in self.sps):
+            raise ValueError("redrawn photos have no features here, and the originals' would give a false consistency")
         _ = self.holdout_rule
         return self
 

@@ -33,6 +33,7 @@ class FeatureSettings(Settings):
     extractor: Text | None = None  # a name for what made files that are not the published ones
     colour_order: Literal["BGR", "RGB"] | None = None
     dtype: Literal["float32", "float16"] = "float32"
+    stage_to: Text | None = None  # a node-local folder, such as $TMPDIR, to copy the store to first
     from_photos: ExtractorSettings = ExtractorSettings()
 
 

@@ -42,8 +42,9 @@ def read_coco_instances(path: Path) -> Objects:
         names = {row["id"]: row["name"] for _, _, row in json_objects(path, within=("categories",))}
         sizes = {row["id"]: (row["width"], row["height"]) for _, _, row in json_objects(path, within=("images",))}
         for _, _, row in json_objects(path, within=("annotations",)):
-            box = _scaled(*row["bbox"], *sizes[row["image_id"]])
+            x, y, w, h = row["bbox"]
+            box = _scaled(x, y, w, h, *sizes[row["image_id"]])
             objects[str(row["image_id"])][str(row["id"])] = Thing(names[row["category_id"]], box)
-    except (KeyError, TypeError, ZeroDivisionError) as error:
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"{path} is not a COCO instance file ({error!r}).") from error
     return dict(objects)

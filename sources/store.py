@@ -101,7 +101,7 @@ def build_store_part(source: str, key: dict[str, Any], read: RegionReader, dtype
 
 def _convert(source: str, read: RegionReader, dtype: str, folder: Path) -> dict[str, Any]:
     commit = folder / "commit.json"
-    state = read_json(commit) if commit.exists() else {"read": 0, "width": None, "sizes": [0, 0, 0]}
+    state: dict[str, Any] = read_json(commit) if commit.exists() else {"read": 0, "width": None, "sizes": [0, 0, 0]}
     for name, size in zip(_FILES, state["sizes"], strict=True):
         (folder / name).touch()
         os.truncate(folder / name, size)

@@ -16,7 +16,7 @@ from compvqa.sources.fingerprints import verified_sha256
 from compvqa.sources.progress import progress
 from compvqa.sources.questions import Question
 
-_ARROW_TYPES = {
+_ARROW_TYPES: dict[Any, pa.DataType] = {
     str: pa.string(),
     str | None: pa.string(),
     bool: pa.bool_(),

@@ -18,7 +18,17 @@ def test_no_shipped_yaml_escapes_that_check():
     parts = {
         shipped("parts").get(part) for path in SHIPPED.rglob("*.yaml") for part in read_yaml(path).get("parts", [])
     }
-    assert set(SHIPPED.rglob("*.yaml")) <= experiments | parts | set(shipped("presets").values())
+    assert set(SHIPPED.rglob("*.yaml")) <= {
+        *experiments,
+        *parts,
+        *shipped("presets").values(),
+        *shipped("clusters").values(),
+    }
+
+
+@pytest.mark.parametrize("cluster", shipped("clusters"))
+def test_every_cluster_is_valid(cluster):
+    assert load_experiment("gqa_lxmert", [f"cluster={cluster}", "cluster.hours=3"]).config.cluster.hours == 3
 
 
 def test_the_sups_experiment_has_the_papers_settings():

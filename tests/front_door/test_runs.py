@@ -151,3 +151,11 @@ def test_wandb_is_online_only_with_an_account(no_account, tmp_path):
 def test_a_failing_wandb_costs_no_run(no_account, tmp_path, monkeypatch):
     monkeypatch.setattr("wandb.init", lambda **_: 1 / 0)
     assert trained(tmp_path / "run", "gqa_lxmert", "trainer.max_steps=1").finished
+
+
+def test_a_pair_that_cannot_be_scored_fails_before_training(toy_copy, tmp_path):
+    path = toy_copy / "gqa-sps-balanced-word-val-B.json"
+    dump(path, dict(list(json.loads(path.read_text()).items())[1:]))
+    with pytest.raises(UserError, match="cannot be paired"):
+        trained(tmp_path / "run", "gqa_lxmert", *on_root(toy_copy), "data.sps=[word]")
+    assert not (tmp_path / "run").exists()

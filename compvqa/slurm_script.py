@@ -1,0 +1,146 @@
+"""The `cluster` settings, and the batch script that follows from them."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt, field_validator
+
+from compvqa.sources.errors import UserError
+from compvqa.sources.settings import Settings, Text
+
+REQUEUE_VARIABLE = "COMPVQA_REQUEUE_FILE"
+# The trainer settings decide these, and a second opinion would hang the rendezvous.
+_DERIVED = ("nodes", "ntasks", "ntasks-per-node", "gres", "gpus", "gpus-per-task", "gpus-per-node", "signal", "array")
+
+
+def _one_line(text: str) -> str:
+    if re.search(r"[\x00-\x1f]", text):
+        raise ValueError("must be one line of text")
+    return text
+
+
+Line = Annotated[Text, AfterValidator(_one_line)]
+
+
+class ClusterSettings(Settings):
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    hours: float = 24  # of one job; a run that needs longer is requeued
+    cpus_per_task: PositiveInt = 8  # a task is one rank
+    memory: Line | None = None  # per node, as in 64G
+    gpu_type: Line | None = None
+    warning_seconds: PositiveInt = 300  # before the time limit; a validation and a checkpoint must fit
+    max_requeues: NonNegativeInt = 100
+    offline: bool = True  # keep the Hugging Face libraries off the network in the job
+    sbatch: dict[str, Line | bool] = {}  # further options, without their dashes
+    env: dict[str, Line] = {}
+    setup: list[str] = []  # shell lines that run first, such as `module load cuda`
+
+    @field_validator("hours")
+    @classmethod
+    def _at_least_a_minute(cls, hours: float) -> float:
+        if hours < 1 / 60:
+            raise ValueError("must be at least a minute")
+        return hours
+
+    @field_validator("sbatch")
+    @classmethod
+    def _plain_options(cls, options: dict[str, str | bool]) -> dict[str, str | bool]:
+        for name in options:
+            if not re.fullmatch(r"[a-z][a-z-]+", name):
+                raise ValueError(f"'{name}' is not a long option's name, such as mail-user")
+            if name in _DERIVED:
+                raise ValueError(f"{name} follows from trainer.devices, trainer.num_nodes and cluster.*")
+        return options
+
+    @field_validator("env")
+    @classmethod
+    def _plain_names(cls, variables: dict[str, str]) -> dict[str, str]:
+        if wrong := [name for name in variables if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]:
+            raise ValueError(f"'{wrong[0]}' is not a variable's name")
+        return variables
+
+
+_BODY = """\
+# A node's name need not resolve, so ask SLURM for its address.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
+export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+
+export {variable}={folder}/requeue-$SLURM_JOB_ID
+rm -f "${variable}"
+terminated=
+trap 'terminated=1' TERM  # outlive the signal, so that the ranks have time to save
+
+srun --kill-on-bad-exit=1 --cpus-per-task={cpus} {command}
+status=$?
+
+# The ranks leave the file once they have saved. Outside training, the signal itself ends them (138, 143).
+[[ -e "${variable}" || $status == 138 || $status == 143 ]] || exit $status
+# A cancelled job must stay cancelled, and SLURM requeues a preempted one itself.
+[[ -z $terminated ]] || scontrol show job "$SLURM_JOB_ID" | grep -q Reason=TimeLimit || exit $status
+(( ${{SLURM_RESTART_COUNT:-0}} < {max_requeues} )) || exit $status
+scontrol requeue "${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}"
+"""
+
+
+def batch_script(
+    cluster: ClusterSettings,
+    *,
+    name: str,
+    folder: Path,
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    nodes: int,
+    tasks_per_node: int,
+    gpus: bool,
+    array: int | None = None,
+) -> str:
+    """One task per rank. Every value is quoted; only `cluster.setup` is shell code.
+
+    Args:
+        folder: where the job's log and its snapshot are.
+        array: the number of copies of the job.
+    """
+    minutes = round(cluster.hours * 60)
+    if cluster.warning_seconds >= minutes * 60:
+        raise UserError("cluster.warning_seconds must be shorter than cluster.hours, or no job would get anywhere.")
+    options = {
+        "job-name": name,
+        "output": f"{str(folder).replace('%', '%%')}/slurm-%j.log",
+        "open-mode": "append",
+        "nodes": nodes,
+        "ntasks-per-node": tasks_per_node,
+        "cpus-per-task": cluster.cpus_per_task,
+        "gres": ":".join(filter(None, ["gpu", cluster.gpu_type, str(tasks_per_node)])) if gpus else None,
+        "mem": cluster.memory,
+        "time": minutes,
+        "signal": f"USR1@{cluster.warning_seconds}",
+        "requeue": True,
+        "array": f"0-{array - 1}" if array else None,
+        **cluster.model_dump(include={"partition", "account", "qos", "constraint"}),
+        **cluster.sbatch,
+    }
+    if any("\n" in str(value) for value in options.values()):
+        raise UserError("The experiment's name and run_dir must be one line each.")
+    directives = [
+        f"#SBATCH --{option}" if value is True else f"#SBATCH --{option}={shlex.quote(str(value))}"
+        for option, value in options.items()
+        if value is not None and value is not False
+    ]
+    variables = {**({"HF_HUB_OFFLINE": "1"} if cluster.offline else {}), **cluster.env, **variables}
+    exports = [f"export {variable}={shlex.quote(value)}" for variable, value in variables.items()]
+    body = _BODY.format(
+        variable=REQUEUE_VARIABLE,
+        folder=shlex.quote(str(folder)),
+        cpus=cluster.cpus_per_task,
+        command=shlex.join(command),
+        max_requeues=cluster.max_requeues,
+    )
+    start = [f"cd {shlex.quote(str(Path.cwd()))} || exit", *cluster.setup, *exports]
+    return "\n".join(["#!/bin/bash", *directives, "", *start, "", body])
