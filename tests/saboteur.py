@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import torch
 
@@ -17,7 +18,9 @@ def strike(rank=0):
         if rank == int(os.environ.get("WORLD_SIZE", 1)) - 1:
             os.kill(os.getpid(), signal.SIGTERM)
     elif rank == 0:
-        os.killpg(0, {"kill": signal.SIGKILL, "term": signal.SIGTERM, "warn": signal.SIGUSR1}[HARM])
+        # From another process, as a scheduler sends it: loader workers obey their own parent.
+        name = {"kill": "KILL", "term": "TERM", "warn": "USR1"}[HARM]
+        subprocess.run(["bash", "-c", f"kill -{name} -- -{os.getpgrp()}"], start_new_session=True, check=True)
 
 
 def strike_at_call(owner, name, number):

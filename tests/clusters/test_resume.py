@@ -67,7 +67,7 @@ def test_one_rank_survives_kills_at_every_stage(tmp_path):
     assert launch(run, "mining kill", **cache).returncode == -9
     shards = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/skill_search/*/*.npz")}
     assert len(shards) == 2
-    for sabotage, step in (("step9 kill", 8), ("checkpoint kill", 8), ("validation12 kill", 10)):
+    for sabotage, step in (("step9 kill", 8), ("checkpoint kill", 8), ("validation12 kill", 12)):
         assert launch(run, sabotage, **cache).returncode == -9
         assert saved_step(run) == step
     done = launch(run, **cache)
