@@ -3,25 +3,23 @@
 import json
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from compvqa import __version__
+from compvqa.arguments import build_parser
 from compvqa.sources.errors import UserError
-
-_RULES = ("official", "legacy", "normalized")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    parser = build_parser()
     options, rest = parser.parse_known_args(arguments)
     if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.overrides = getattr(options, "overrides", []) + rest  # overrides may follow a flag
     try:
-        return options.run(options) or 0
+        return _COMMANDS[options.command](options) or 0
     except UserError as error:
         print(f"compvqa: {error}", file=sys.stderr)
         return 2
@@ -40,61 +38,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("compvqa: interrupted. The same command goes on from the last saved state.", file=sys.stderr)
         return 130
-
-
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="compvqa", description="Compositional generalisation in visual question answering.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, run: Callable[[Namespace], int | None], text: str, target: str = "") -> ArgumentParser:
-        subparser = commands.add_parser(name, help=text, description=text)
-        subparser.set_defaults(run=run)
-        if target:
-            subparser.add_argument("name", metavar=target)
-        if target or name == "demo":
-            subparser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
-        return subparser
-
-    command("list", _list, "list the shipped experiments")
-    command("config", _config, "check an experiment and print its resolved config", "NAME|FILE")
-    data = command("data", _data, "download a data set into data.root, resumably", "gqa|vqa2")
-    data.add_argument("--only", nargs="+", choices=("questions", "features", "photos"))
-    data.add_argument("--mirror", metavar="URL", help="a server that has the same archives under this URL")
-    prepare = command("prepare", _prepare, "fetch, convert and mine what an experiment needs", "NAME|FILE")
-    network = prepare.add_mutually_exclusive_group()
-    network.add_argument("--download-only", action="store_true", help="stop once training would need no network")
-    network.add_argument("--no-download", action="store_true", help="fetch no data set")
-    prepare.add_argument("--array", type=int, metavar="N", help="share the work among N jobs on the cluster")
-    train = command("train", _train, "train, then evaluate; the same command resumes", "NAME|FILE")
-    for submits in (prepare, train):
-        submits.add_argument("--print-script", action="store_true", help="write and print the job, without submitting")
-        submits.add_argument("--here", action="store_true", help="run on this machine even if a cluster is set")
-    command("eval", _eval, "evaluate a finished run, or an experiment's initial weights", "RUN|NAME")
-    command("holdouts", _holdouts, "count the skills paper's 17 hold-outs in an experiment's data", "NAME|FILE")
-    command("demo", _demo, "train a baseline, SUPS and its control on the toy world")
-    _add_scorers(command("score", _score, "score anyone's predictions"))
-    return parser
-
-
-def _add_scorers(score: ArgumentParser) -> None:
-    benchmarks = score.add_subparsers(dest="benchmark", required=True)
-    gqa = benchmarks.add_parser("gqa", help="GQA's official metrics")
-    gqa.add_argument("--choices", type=Path, nargs="+", metavar="FILE", help="for validity and plausibility")
-    gqa.add_argument("--attentions", type=Path, metavar="FILE", help="for grounding")
-    gqa.add_argument("--scenes", type=Path, metavar="FILE", help="scene graphs, for grounding")
-    vqa = benchmarks.add_parser("vqa", help="VQA accuracy")
-    sps = benchmarks.add_parser("sps", help="accuracy and consistency on a substitution pair")
-    for single in (gqa, vqa):
-        single.add_argument("--truth", type=Path, nargs="+", required=True, metavar="FILE")
-        single.add_argument("--predictions", type=Path, required=True, metavar="FILE")
-        single.add_argument("--partial", action="store_true", help="score only the questions that have a prediction")
-    for name in ("--truth", "--predictions"):
-        sps.add_argument(name, type=Path, nargs=2, required=True, metavar=("A", "B"))
-    for with_rule in (vqa, sps):
-        with_rule.add_argument("--rule", choices=_RULES, default="official", help="VQA's answer normalisation")
-    for each in (gqa, vqa, sps):
-        each.add_argument("--json", action="store_true")
 
 
 def _experiment(options: Namespace) -> Any:
@@ -222,3 +165,31 @@ def _score(options: Namespace) -> None:
 
     scores = score_files(options)
     print(json.dumps(scores) if options.json else describe_scores(scores))
+
+
+def _submission(options: Namespace) -> None:
+    from compvqa.evaluation.submissions import write_submission
+
+    count = write_submission(options.server, options.questions, options.predictions, options.out)
+    print(f"Wrote {count} answers to {options.out}")
+
+
+def _build_sps(options: Namespace) -> None:
+    from compvqa.pair_building import build_pairs
+
+    print(build_pairs(options))
+
+
+_COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
+    "list": _list,
+    "config": _config,
+    "data": _data,
+    "prepare": _prepare,
+    "train": _train,
+    "eval": _eval,
+    "holdouts": _holdouts,
+    "demo": _demo,
+    "score": _score,
+    "submission": _submission,
+    "build-sps": _build_sps,
+}

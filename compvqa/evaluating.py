@@ -13,7 +13,14 @@ from compvqa.experiment_files import parse_overrides
 from compvqa.lightning_modules import Backbone, Blueprint, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
 from compvqa.plugins import find_class
-from compvqa.preparation import check_features, checked_corpus, initial_backbone, on_local_disk, photo_extractor
+from compvqa.preparation import (
+    check_features,
+    checked_corpus,
+    initial_backbone,
+    look_up_words,
+    on_local_disk,
+    photo_extractor,
+)
 from compvqa.results import EvaluationProgress, run_model, write_results
 from compvqa.run_folder import RunFolder
 from compvqa.sources.answers import answers_digest
@@ -48,12 +55,10 @@ def restored_backbone(checkpoint: Mapping[str, Any]) -> Backbone:
     return backbone
 
 
-def checkpoint_facts(experiment: Experiment, checkpoint: Mapping[str, Any], sources: Any) -> dict[str, Any]:
-    return {
-        "checkpoint": experiment.reported_checkpoint,
-        "step": checkpoint[SECTION]["task_step"],
-        "sources": sources,
-    }
+def checkpoint_facts(trained: Experiment, name: str, checkpoint: Mapping[str, Any], sources: Any) -> dict[str, Any]:
+    split = "val less the rephrased questions" if trained.config.data.rephrasings else "val"
+    selection = {"checkpoint": name, "selected_on": split if name == "best" else None}
+    return {**selection, "step": checkpoint[SECTION]["task_step"], "sources": sources}
 
 
 def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
@@ -87,7 +92,7 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
         target = RunFolder(experiment.run_dir())
     else:
         target = run if same else RunFolder(path / "evals" / digest([now, fingerprints, manifest["steps"]])[:8])
-    facts = checkpoint_facts(chosen, checkpoint, manifest["sources"])
+    facts = checkpoint_facts(trained, chosen.reported_checkpoint, checkpoint, manifest["sources"])
     _evaluate(experiment, backbone, corpus, target, facts, manifest["mining"], in_place=target is run)
     return target
 
@@ -100,7 +105,7 @@ def evaluate_initial_weights(experiment: Experiment) -> RunFolder:
     if experiment.backbone_settings.pretrained is None:
         notice("Scoring random weights, as this experiment has no others. Name a trained run by its folder.")
     target = RunFolder(experiment.run_dir("initial"))
-    facts = {"checkpoint": "initial", "step": 0, "sources": {}}
+    facts: dict[str, Any] = {"checkpoint": "initial", "selected_on": None, "step": 0, "sources": {}}
     _evaluate(experiment, initial_backbone(experiment, corpus), corpus, target, facts, {}, in_place=False)
     return target
 
@@ -119,6 +124,7 @@ def _evaluate(
         raise UserError(f"{target.path} holds a trained run, whose results would be lost. Choose another run_dir.")
     trainer = build_trainer(config, callbacks=[EvaluationProgress()])
     with target.owned() if first_rank else nullcontext():
+        look_up_words(backbone, corpus, {})
         module = VqaModule(backbone, corpus.store.identity, config.optimiser)
         outputs = run_model(trainer, module, VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser))
         if first_rank:

@@ -12,11 +12,9 @@ from compvqa.sources.corpus import held_out_rows
 from compvqa.sources.corpus_settings import CorpusSettings
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.holdout import MIN_TEST, MIN_TRAIN, PAPER_HOLDOUTS, HoldOutRule, leak_audit
-from compvqa.sources.inputs import find_inputs
-from compvqa.sources.layouts import LAYOUTS
+from compvqa.sources.inputs import find_inputs, open_table
 from compvqa.sources.mentions import Mentions
 from compvqa.sources.progress import notice
-from compvqa.sources.table import build_table
 
 
 def audit_holdout(prepared: Prepared, schedule: Training) -> dict[str, Any]:
@@ -52,7 +50,7 @@ def holdout_sizes(settings: CorpusSettings) -> list[list[Any]]:
     """A header, then each hold-out's questions in train and in novel. No features are needed."""
     inputs = find_inputs(settings, [], [settings.train, "val"], can_extract=False)
     inputs.require(settings.name, ("questions", "manual"))
-    tables = {split: build_table(paths, LAYOUTS[settings.name].read) for split, paths in inputs.questions.items()}
+    tables = {split: open_table(settings, split, paths) for split, paths in inputs.questions.items()}
     rows: list[list[Any]] = [["data.holdout", "train", "novel"]]
     for name in dict.fromkeys([*PAPER_HOLDOUTS, *filter(None, [settings.holdout])]):
         rule = HoldOutRule.parse(name, settings.concept_groups, settings.author_labels)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,11 +21,13 @@ from compvqa.mining.feature_extraction import PendingStore, extract_store, extra
 from compvqa.sources.answers import read_answer_list
 from compvqa.sources.cache import Artefact
 from compvqa.sources.catalogue import fetch_data_set
-from compvqa.sources.corpus import Corpus, Extract, open_corpus
+from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.errors import UserError
 from compvqa.sources.inputs import Inputs, find_inputs, parts_to_download
 from compvqa.sources.progress import notice
+from compvqa.sources.redrawn import Extract
 from compvqa.sources.staging import staged
+from compvqa.sources.texts import Texts
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ def _checked(experiment: Experiment, extract: Extract | None) -> Corpus:
         step.check(corpus)
     # A rehearsal, so that what cannot be scored does not surface only after training.
     score_all(corpus, {split: [""] * len(corpus.tables[split]) for split in corpus.settings.evaluation_splits})
+    if "val" in corpus.tables and (rows := corpus.selection_rows) is not None and not len(rows):
+        raise UserError("Every val question is in VQA-Rephrasings, so none is left to select a checkpoint on.")
     for split in corpus.settings.evaluate:
         grounding_cases(corpus, split)
     return corpus
@@ -135,6 +140,13 @@ def initial_backbone(experiment: Experiment, corpus: Corpus) -> Backbone:
     backbone = experiment.backbone_class(settings, blueprint)
     backbone.initialise(corpus)
     return backbone
+
+
+def look_up_words(backbone: Backbone, corpus: Corpus, mined: Mapping[str, Artefact]) -> None:
+    """Show the backbone all that it will read: the questions of every split, and mined texts such as supports."""
+    questions = (text for table in corpus.tables.values() for text in table.stream("text"))
+    others = (text for each in mined.values() if (each.folder / "texts.bin").exists() for text in Texts(each.folder))
+    backbone.look_up_words(chain(questions, others), corpus.root)
 
 
 def step_plan(experiment: Experiment, corpus: Corpus) -> StepPlan:

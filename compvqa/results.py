@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from lightning import Callback, Trainer
@@ -15,7 +16,7 @@ from compvqa.evaluation.splits import question_scorer, score_all
 from compvqa.grounding import measure_grounding
 from compvqa.lightning_modules import VqaModule
 from compvqa.run_folder import RunFolder
-from compvqa.sources.atomic import atomic_file, write_json
+from compvqa.sources.atomic import atomic_file, write_json, write_text
 from compvqa.sources.concept_words import ConceptMatcher
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.holdout import MIN_TEST
@@ -24,6 +25,7 @@ from compvqa.sources.progress import progress
 from compvqa.sources.skills import skill_of
 
 Metrics = dict[str, dict[str, Any]]
+_PHOTO_LIST = "redrawn_photos.txt"
 _RECORD = pa.schema(
     [
         *((name, pa.string()) for name in ("id", "image_id", "text", "truth", "prediction")),
@@ -61,12 +63,13 @@ class Outputs:
 
     answers: dict[str, list[str]]
     grounding: dict[str, dict[str, Any]]
+    unknown_words: dict[str, float]
 
 
 def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule) -> Outputs:
     """Every rank takes part, and gets every answer. The first rank alone measures grounding."""
     answers, grounding = {}, {}
-    for split in data.settings.evaluation_splits:
+    for split in data.corpus.settings.evaluation_splits:
         data.test_split = split
         trainer.test(module, datamodule=data, verbose=False)
         answers[split] = module.answers
@@ -75,7 +78,11 @@ def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule) -> Outpu
             grounding[split] = measure_grounding(
                 module.backbone, data.corpus, split, cases, trainer.strategy.root_device
             )
-    return Outputs(answers, grounding)
+    texts = {split: data.corpus.tables[split].distinct_texts() for split in answers if trainer.is_global_zero}
+    unknown = {
+        split: data.tokeniser.unknown_rate(each, np.bincount(rows).tolist()) for split, (each, rows) in texts.items()
+    }
+    return Outputs(answers, grounding, unknown)
 
 
 def write_results(
@@ -99,7 +106,12 @@ def write_results(
     for split, scores in metrics.items():
         if split in outputs.grounding:
             scores["grounding_recall"] = outputs.grounding[split]
-        scores |= {**facts, "features": corpus.store.extractor, "notes": _notes(experiment, corpus, split)}
+        rates = {"unknown_words": split, "unknown_words_a": f"{split}_a", "unknown_words_b": f"{split}_b"}
+        scores |= {key: outputs.unknown_words[name] for key, name in rates.items() if name in outputs.unknown_words}
+        notes = _notes(experiment, corpus, split, facts["selected_on"])
+        scores |= {**facts, "features": corpus.store.extractor, "notes": notes}
+    if corpus.awaiting_features:
+        write_text(run.path / _PHOTO_LIST, "".join(f"{key}.jpg\n" for key in corpus.awaiting_features))
     write_json(run.path / "metrics.json", metrics)
     return metrics
 
@@ -122,7 +134,7 @@ def _records(corpus: Corpus, split: str, predictions: list[str], concepts: list[
     return pa.Table.from_pydict(columns, _RECORD)
 
 
-def _notes(experiment: Experiment, corpus: Corpus, split: str) -> list[str]:
+def _notes(experiment: Experiment, corpus: Corpus, split: str, selected_on: str | None) -> list[str]:
     """What a reader must know before quoting the split's figures."""
     config, pretrained = experiment.config, experiment.backbone_settings.pretrained
     notes = []
@@ -132,7 +144,14 @@ def _notes(experiment: Experiment, corpus: Corpus, split: str) -> list[str]:
             notes.append("The toy paraphraser knows the test synonyms of sps_word, but not those of sps_rare_word.")
     elif config.preset:
         notes.append(f"preset={config.preset} is a small model from random weights: no reproduction of a paper.")
-    source = "val" if split.startswith(("sps_", "novel")) else split.removesuffix("_all")
+    if split == "sps" and corpus.awaiting_features:
+        notes.append(
+            f"The visual-entity pair has no features, so HM is unavailable. Run this run's extractor on the photos "
+            f"that {_PHOTO_LIST} lists, and evaluate with data.redrawn_features=[FILE]."
+        )
+    if split == "rephrasings" and selected_on == "val":
+        notes.append("The checkpoint was selected on all of val, which holds the originals of the rephrasings.")
+    source = "val" if split.startswith(("sps", "novel", "rephrasings")) else split.removesuffix("_all")
     if pretrained and f"{config.data.name}/{source}" in pretrained.seen:
         notes.append(f"{pretrained.weights} was trained on {source} questions, so the {split} score is inflated.")
     if corpus.store.extractor.startswith(("timm:", "detector:")):

@@ -99,7 +99,14 @@ class RunFolder:
         if self.last.exists():
             manifest = self.manifest()
             recorded = {key: value for key, value in manifest["data"].items() if not partial or key in fingerprints}
-            self._refuse_changes("data", recorded, fingerprints)
+            # Benchmarks that join the root later play no part in training.
+            self._refuse_changes(
+                "data",
+                *(
+                    {k: v for k, v in each.items() if ".sps_" not in k and ".ood_" not in k}
+                    for each in (recorded, fingerprints)
+                ),
+            )
             if steps < manifest["steps"]:
                 raise UserError(
                     f"{self.path} was planned for {manifest['steps']} steps, and these settings give {steps}. "

@@ -1,28 +1,34 @@
 """`compvqa score`: scores anyone's predictions from files. Imports no torch."""
 
 from argparse import Namespace
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from compvqa.evaluation.gqa import gqa_score, score_gqa
-from compvqa.evaluation.sps import Scorer, score_sps
+from compvqa.evaluation.ood import score_ood
+from compvqa.evaluation.rephrasings import score_rephrasings
+from compvqa.evaluation.sps import Scorer, harmonic_mean, score_sps
 from compvqa.evaluation.vqa import score_vqa, vqa_score
+from compvqa.sources.corpus_settings import PAPER_PAIRS
 from compvqa.sources.errors import UserError
 from compvqa.sources.gqa import read_choices, read_gqa
 from compvqa.sources.predictions import read_predictions
 from compvqa.sources.progress import progress
-from compvqa.sources.questions import Question
 from compvqa.sources.vqa import is_vqa_file, read_vqa_truth
 
 
 def score_files(options: Namespace) -> dict[str, Any]:
     if options.benchmark == "sps":
-        return _score_pair(options)
+        return _score_pairs(options)
     predictions = read_predictions(options.predictions)
     if options.benchmark == "vqa":
         return score_vqa(read_vqa_truth(options.truth), predictions, rule=options.rule, partial=options.partial)
+    if options.benchmark == "rephrasings":
+        truth = read_vqa_truth(_with_question_file(options.truth))
+        return score_rephrasings(truth, predictions, rule=options.rule, partial=options.partial)
+    if options.benchmark == "ood":
+        return score_ood(read_gqa(options.truth[:1]), read_gqa(options.truth[1:]), predictions, options.partial)
     if bool(options.attentions) != bool(options.scenes):
         raise UserError("Grounding needs both --attentions and --scenes.")
     grounding = None
@@ -35,13 +41,27 @@ def score_files(options: Namespace) -> dict[str, Any]:
     return score_gqa(questions, predictions, choices=choices, grounding=grounding, partial=options.partial)
 
 
-def _score_pair(options: Namespace) -> dict[str, Any]:
+def _score_pairs(options: Namespace) -> dict[str, Any]:
+    if len(options.truth) != len(options.predictions) or len(options.truth) not in (2, 6):
+        raise UserError(
+            "Give --truth and --predictions two files each (A B), or six for word, visual entity and referent."
+        )
     is_vqa = is_vqa_file(options.truth[0])
-
-    def read(path: Path) -> Iterator[Question]:
-        return read_vqa_truth([path]) if is_vqa else read_gqa([path])
-
     score: Scorer = partial(vqa_score, rule=options.rule) if is_vqa else gqa_score
-    (truth_a, truth_b), (predictions_a, predictions_b) = options.truth, options.predictions
-    predictions = read_predictions(predictions_a), read_predictions(predictions_b)
-    return score_sps((read(truth_a), read(truth_b)), predictions, score)
+    truth = [read_vqa_truth([path]) if is_vqa else read_gqa([path]) for path in options.truth]
+    predictions = [read_predictions(path) for path in options.predictions]
+    pairs = [
+        score_sps((truth[a], truth[a + 1]), (predictions[a], predictions[a + 1]), score, options.correct)
+        for a in range(0, len(truth), 2)
+    ]
+    if len(pairs) == 1:
+        return pairs[0]
+    named = dict(zip(PAPER_PAIRS, pairs, strict=True))
+    return harmonic_mean(named) | named
+
+
+def _with_question_file(paths: list[Path]) -> list[Path]:
+    """`rephrasing_of` is in the question file, which is looked for beside lone annotations."""
+    name = paths[0].name.replace("v2_mscoco", "v2_OpenEnded_mscoco").replace("annotations", "questions")
+    beside = paths[0].with_name(name)
+    return [beside, *paths] if len(paths) == 1 and beside != paths[0] and beside.is_file() else paths

@@ -19,6 +19,7 @@ from compvqa.preparation import (
     Prepared,
     checked_corpus,
     initial_backbone,
+    look_up_words,
     mine,
     on_local_disk,
     plan_training,
@@ -71,6 +72,7 @@ def _train(
     last = read_checkpoint(run.last) if run.last.exists() else None
     backbone = restored_backbone(last) if last else backbone
     assert backbone is not None
+    look_up_words(backbone, corpus, prepared.mined)
     schedule = plan_training(experiment, prepared, backbone)
     audit = audit_holdout(prepared, schedule) if corpus.holdout else None
     position, log_rows = (last["global_step"], last["callbacks"]["Journal"]["log_rows"]) if last else (0, 0)
@@ -111,7 +113,7 @@ def _train(
         backbone.load_state_dict(backbone_weights(checkpoint))
         outputs = run_model(trainer, module, data)
         if first_rank:
-            facts = checkpoint_facts(experiment, checkpoint, sources)
+            facts = checkpoint_facts(experiment, experiment.reported_checkpoint, checkpoint, sources)
             metrics = write_results(run, experiment, corpus, outputs, facts)
             run.update(finished=True)
             logger.log_results(

@@ -17,7 +17,7 @@ class Loader:
 
     def __init__(self, corpus: Corpus, split: str, tokeniser: Tokeniser, shuffle_images: bool = False) -> None:
         self.table, self.tokeniser = corpus.tables[split], tokeniser
-        self._store, self._store_rows = corpus.store, corpus.store_rows[split]
+        self._store, self._store_rows = corpus.store_of(split), corpus.store_rows[split]
         self._unlabelled: Any = corpus.holdout.train_rows if corpus.holdout and split == corpus.settings.train else []
         self._answer_index = {answer: index for index, answer in enumerate(corpus.answers)}
         if shuffle_images:  # one cycle through all images, so that none keeps its place

@@ -1,5 +1,6 @@
 """One tokeniser type for all backbones, with character offsets and a form that fits in a checkpoint."""
 
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,22 +10,46 @@ import torch
 
 from compvqa.datamodules.batches import Tokens
 from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.files import read_lines
 
 
 class Tokeniser:
     """Wraps a `tokenizers.Tokenizer`, given as its JSON. Questions are cut at `max_tokens`."""
 
     def __init__(self, definition: str, max_tokens: int, pad: str = "[PAD]", mask: str = "[MASK]") -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        self._tokenizer.enable_truncation(max_tokens)
-        self._tokenizer.no_padding()
         self.max_tokens = max_tokens
+        self._load(definition)
+        self._size = self._tokenizer.get_vocab_size()
         self.pad_id, self.mask_id = self._tokenizer.token_to_id(pad), self._tokenizer.token_to_id(mask)
         if self.pad_id is None or self.mask_id is None:
             raise UserError(f"The tokeniser needs the tokens {pad} and {mask}.")
 
+    def _load(self, definition: str) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._tokenizer.enable_truncation(self.max_tokens)
+        self._tokenizer.no_padding()
+
     def __len__(self) -> int:
-        return self._tokenizer.get_vocab_size()
+        """The tokens that have trained embeddings. Those from `extend` are numbered after them."""
+        return self._size
+
+    def new_words(self, texts: Iterable[str]) -> list[str]:
+        """For a whole-word tokeniser: the words of `texts` that it lacks, in order."""
+        words = {word for text in texts for word in self._tokenizer.normalizer.normalize_str(text).split()}
+        return sorted(words - self.vocabulary().keys())
+
+    def extend(self, words: Sequence[str]) -> None:
+        definition = json.loads(self._tokenizer.to_str())
+        known = definition["model"]["vocab"]
+        known |= {word: index for index, word in enumerate(words, len(known))}
+        self._load(json.dumps(definition))
+
+    def unknown_rate(self, texts: Sequence[str], uses: Sequence[int]) -> float:
+        """The percentage of the texts' tokens that are unknown, with each text counted `uses` times."""
+        unknown_id = self._tokenizer.token_to_id(getattr(self._tokenizer.model, "unk_token", None) or "<unk>")
+        ids = (self._tokenizer.encode(text, add_special_tokens=False).ids for text in texts)
+        unknown, total = np.array(uses) @ np.array([(each.count(unknown_id), len(each)) for each in ids])
+        return float(100 * unknown / max(total, 1))
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
@@ -50,7 +75,7 @@ def bert_definition(name: str, root: Path) -> str:
     """The tokeniser of a hub model, of a saved folder, or of a `vocab.txt` in the data root or at a path."""
     path = next((path for path in (root / name, Path(name).expanduser()) if path.exists()), None)
     if path and path.is_file():
-        return tokenizers.BertWordPieceTokenizer(_numbered(path.read_text("utf-8-sig").splitlines())).to_str()
+        return tokenizers.BertWordPieceTokenizer(_numbered(read_lines(path))).to_str()
     from transformers import AutoTokenizer
 
     try:

@@ -126,8 +126,8 @@ class VqaDataModule(LightningDataModule):
         return self._evaluation_loader(self.test_split)
 
     def score(self, split: str, answers: Sequence[str]) -> dict[str, Any]:
-        """The data set's official metrics, given one answer per row of the split."""
-        return score_split(self.corpus, split, answers)
+        """The data set's official metrics, given one answer per row. Of val, only the rows that may select count."""
+        return score_split(self.corpus, split, answers, self.corpus.selection_rows if split == "val" else None)
 
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
         assert self.trainer is not None

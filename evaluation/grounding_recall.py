@@ -11,7 +11,7 @@ import numpy as np
 from compvqa.sources.concept_words import ConceptMatcher
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.files import find_file, locate
-from compvqa.sources.object_boxes import Box, Thing, read_coco_instances, read_scene_graphs
+from compvqa.sources.object_boxes import Box, Thing, read_objects
 from compvqa.sources.questions import Question
 
 _MIN_OVERLAP = 0.5
@@ -35,7 +35,7 @@ def grounding_cases(corpus: Corpus, split: str) -> list[GroundingCase]:
     limit, path = corpus.settings.grounding.max_cases, _box_file(corpus, split)
     if path is None or not limit:
         return []
-    objects = read_coco_instances(path) if "instances" in path.name else read_scene_graphs(path)
+    objects = read_objects(path)
     matcher = ConceptMatcher(sorted({thing.name for things in objects.values() for thing in things.values()}))
     cases = [
         GroundingCase(row, span, boxes)

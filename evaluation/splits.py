@@ -1,6 +1,6 @@
 """Scores a model's answers to the splits of a corpus."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from compvqa.evaluation.gqa import gqa_score, score_gqa
+from compvqa.evaluation.ood import score_ood
+from compvqa.evaluation.rephrasings import score_rephrasings
 from compvqa.evaluation.scores import UNAVAILABLE
-from compvqa.evaluation.sps import Scorer, score_sps
+from compvqa.evaluation.sps import Scorer, harmonic_mean, score_sps
 from compvqa.evaluation.vqa import score_vqa, vqa_score
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.files import find_file
 from compvqa.sources.gqa import read_choices
+from compvqa.sources.questions import Question
 
 
 def question_scorer(corpus: Corpus) -> Scorer:
@@ -39,14 +42,32 @@ def score_split(corpus: Corpus, split: str, answers: Sequence[str], rows: np.nda
 
 
 def score_all(corpus: Corpus, answers: Mapping[str, Sequence[str]]) -> dict[str, dict[str, Any]]:
-    """One entry per evaluated split, one for the held-out part of val, and one per substitution pair."""
+    """One entry per evaluated split, one for the held-out part of val, and one per benchmark."""
     metrics = {split: score_split(corpus, split, answers[split]) for split in corpus.settings.evaluate}
     if corpus.holdout and "val" in answers:
         novel = score_split(corpus, "val", answers["val"], corpus.holdout.novel_rows)
         metrics["novel"] = {**novel, "holdout": corpus.holdout.rule.name}
-    for kind in corpus.settings.sps:
+    return metrics | _score_benchmarks(corpus, answers)
+
+
+def _score_benchmarks(corpus: Corpus, answers: Mapping[str, Sequence[str]]) -> dict[str, dict[str, Any]]:
+    def truth(split: str) -> Iterator[Question]:
+        return corpus.tables[split].questions()
+
+    def predicted(split: str) -> dict[str, str]:
+        return by_id(corpus, split, answers[split])
+
+    settings, pairs = corpus.settings, {}
+    for kind in settings.sps or ():
         a, b = f"sps_{kind}_a", f"sps_{kind}_b"
-        truth = corpus.tables[a].questions(), corpus.tables[b].questions()
-        predictions = by_id(corpus, a, answers[a]), by_id(corpus, b, answers[b])
-        metrics[f"sps_{kind}"] = score_sps(truth, predictions, question_scorer(corpus))
+        sides = (truth(a), truth(b)), (predicted(a), predicted(b))
+        pairs[kind] = score_sps(*sides, question_scorer(corpus), settings.sps_correct)
+    metrics = {f"sps_{kind}": scores for kind, scores in pairs.items()}
+    if pairs or corpus.awaiting_features:
+        metrics["sps"] = harmonic_mean(pairs)
+    if settings.ood:
+        metrics["ood"] = score_ood(truth("ood_head"), truth("ood_tail"), predicted("ood_head") | predicted("ood_tail"))
+    if settings.rephrasings:
+        name = "rephrasings"
+        metrics[name] = score_rephrasings(truth(name), predicted(name), rule=settings.scoring_rule)
     return metrics

@@ -6,7 +6,7 @@ from typing import Any
 from compvqa.evaluation.scores import Matching, Mean, MeanPerKey
 from compvqa.sources.errors import UserError
 from compvqa.sources.questions import Question
-from compvqa.sources.vqa_text import Rule, leave_one_out_score, normalised, trimmed, without_punctuation
+from compvqa.sources.vqa_text import MIN_ANNOTATORS, Rule, leave_one_out_score, normalised, trimmed, without_punctuation
 
 
 def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> float:
@@ -29,7 +29,7 @@ def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> f
     if rule == "normalized" or not unanimous:
         answers = list(map(without_punctuation if rule == "legacy" else normalised, answers))
     matches = answers.count(prediction)
-    return leave_one_out_score(matches, len(answers)) if len(answers) > 1 else float(matches)
+    return leave_one_out_score(matches, len(answers)) if len(answers) >= MIN_ANNOTATORS else float(matches > 0)
 
 
 def score_vqa(

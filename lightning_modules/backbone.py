@@ -1,7 +1,7 @@
 """The surface that every backbone offers. B rows, L tokens, R regions, d state width, A answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -93,6 +93,9 @@ class Backbone(nn.Module, ABC):
 
     def initialise(self, corpus: Corpus) -> None:
         """Load whatever a new run starts from."""
+
+    def look_up_words(self, texts: Iterable[str], root: Path) -> None:
+        """Called with all text that the model is about to read, for backbones that can learn words without training."""
 
     @abstractmethod
     def encode_question(self, tokens: Tokens) -> Encoding: ...

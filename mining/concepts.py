@@ -19,7 +19,7 @@ from compvqa.sources.cache import Artefact, build_once, digest
 from compvqa.sources.concept_words import ConceptMatcher, plurals, singular, words_of
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
-from compvqa.sources.files import locate
+from compvqa.sources.files import locate, read_lines
 from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
 from compvqa.sources.progress import progress
 from compvqa.sources.settings import Text
@@ -83,7 +83,7 @@ class Concepts(MiningStep):
         )
 
     def _listed(self, corpus: Corpus) -> list[str]:
-        lines = locate(self.settings.file, corpus.root, "mining.concepts.file").read_text("utf-8-sig").splitlines()
+        lines = read_lines(locate(self.settings.file, corpus.root, "mining.concepts.file"))
         return _without_plurals(filter(None, (" ".join(words_of(line)) for line in lines)))
 
     def _discovered(self, corpus: Corpus) -> list[str]:

@@ -100,13 +100,17 @@ class QuestionSupports(MiningStep):
         self, texts: list[str], records: Iterable[tuple[str, str, list[str]]], counts: Counter[str]
     ) -> Iterator[tuple[int, list[str]]]:
         """Each distinct question's index, once, with its candidates."""
-        waiting = {text: index for index, text in enumerate(texts)}
+        waiting: dict[str, list[int]] = {}  # spacing is ignored in matching
+        for index, text in enumerate(texts):
+            waiting.setdefault(" ".join(text.split()), []).append(index)
         done: dict[str, int] = {}
         for place, question, candidates in progress(records, "filtering paraphrases", total=len(texts)):
+            question = " ".join(question.split())
             if question in waiting:
                 done[question] = hash(tuple(candidates))
-                yield waiting.pop(question), [" ".join(candidate.split()) for candidate in candidates]
-            elif question in done and done[question] != hash(tuple(candidates)):
+                tidy = [" ".join(candidate.split()) for candidate in candidates]
+                yield from ((index, tidy) for index in waiting.pop(question))
+            elif question in done and done[question] != hash(tuple(candidates)) and self.settings.source == "file":
                 raise UserError(f"{place}: {question!r} was listed before, with other paraphrases. Merge them.")
         if len(waiting) > self.settings.max_missing * len(texts):
             raise UserError(
@@ -115,7 +119,7 @@ class QuestionSupports(MiningStep):
                 "raise mining.question_supports.max_missing."
             )
         counts["not_in_source"] = len(waiting)
-        yield from ((index, []) for index in waiting.values())
+        yield from ((index, []) for indices in waiting.values() for index in indices)
 
 
 def refill(members: list[int], size: int, seed: int) -> np.ndarray:

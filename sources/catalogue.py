@@ -18,18 +18,20 @@ from compvqa.sources.download import (
 from compvqa.sources.errors import UserError, suggestion
 from compvqa.sources.files import find_file
 from compvqa.sources.fingerprints import CHECKSUMS, listed_checksums, verified_sha256
+from compvqa.sources.layouts import LAYOUTS
 from compvqa.sources.progress import notice
 
 _GQA = "https://downloads.cs.stanford.edu/nlp/data/gqa/"
 _LXMERT = "https://nlp.cs.unc.edu/data/lxmert_data/"
 _VQA = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/"
+_CP = "https://computing.ece.vt.edu/~aish/vqacp/"
 _COCO = "http://images.cocodataset.org/zips/"
 _QUESTIONS, _ANNOTATIONS = "v2_OpenEnded_mscoco_{}_questions.json", "v2_mscoco_{}_annotations.json"
 
 
 @dataclass(frozen=True)
 class Archive:
-    """A published zip.
+    """A published file, usually a zip.
 
     Attributes:
         part: questions, features or photos.
@@ -65,7 +67,10 @@ CATALOGUE = {
         Archive(_COCO + "val2014.zip", "photos", "val2014", growth=1.05),
     ),
 }
-
+CATALOGUE["vqacp2"] = (
+    *(Archive(_CP + name, "questions", name) for ways in LAYOUTS["vqacp2"].splits.values() for name in ways[0]),
+    *(archive for archive in CATALOGUE["vqa2"] if archive.part != "questions"),
+)
 
 _DRIVE = "https://drive.google.com/file/d/"
 # Files that only a browser can fetch, by the start of their names.
@@ -83,6 +88,8 @@ def manual_sources(name: str, root: Path) -> str:
 
 def download_remedy(name: str, root: Path) -> str:
     """The sentence that tells a user how to fill `root`."""
+    if name not in CATALOGUE:
+        return "Check data.root and data.files."
     if root == Path("data", name):
         return f"Run `make data NAME={name}` (or `compvqa data {name}`), or set data.root to your copy."
     return f'Run `make data NAME={name} ARGS="data.root={root}"`, or set data.root to your copy.'
@@ -113,7 +120,7 @@ def fetch_data_set(name: str, root: Path, parts: list[str] | None = None, mirror
 
 
 def download_unfinished(name: str, root: Path, part: str) -> bool:
-    archives = (archive for archive in CATALOGUE[name] if archive.part == part)
+    archives = (archive for archive in CATALOGUE.get(name, ()) if archive.part == part)
     return any(_unpacking_marker(a, root).exists() or partial_path(root / a.name).exists() for a in archives)
 
 
@@ -146,7 +153,7 @@ def _fetch(archive: Archive, url: str, root: Path) -> None:
     fetched = not path.exists()
     if fetched:
         download(url, path)
-        if not zipfile.is_zipfile(path):
+        if path.suffix == ".zip" and not zipfile.is_zipfile(path):
             path.unlink()
             raise UserError(f"{url} did not give a zip file. Get it another way and put it at {path}.")
     hashes = {archive.name: verified_sha256(path)}

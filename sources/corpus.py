@@ -1,7 +1,7 @@
 """The prepared data of one experiment: question tables, a visual store and an answer list."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,15 @@ import pyarrow.compute as pc
 from compvqa.sources.answers import answers_digest, count_answers, read_answer_list
 from compvqa.sources.author_labels import read_author_labels
 from compvqa.sources.catalogue import download_remedy
-from compvqa.sources.corpus_settings import CorpusSettings
+from compvqa.sources.corpus_settings import REDRAWN_SPLITS, CorpusSettings
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.features import open_feature_store
 from compvqa.sources.holdout import HoldOut, HoldOutRule, check_singular, rows_by_authors, rows_by_rule
-from compvqa.sources.inputs import find_inputs
-from compvqa.sources.layouts import LAYOUTS
+from compvqa.sources.inputs import find_inputs, find_photos, open_table, sps_root, with_benchmarks_found
 from compvqa.sources.photos import Photos
+from compvqa.sources.redrawn import Extract, check_redrawn, redrawn_image_ids, redrawn_store
 from compvqa.sources.store import VisualStore
-from compvqa.sources.table import QuestionTable, build_table
-
-# Builds a store from each split's photos by image id.
-Extract = Callable[[Sequence[dict[str, Path]]], VisualStore]
+from compvqa.sources.table import QuestionTable
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,20 @@ class Corpus:
     answers: list[str]
     store_rows: dict[str, np.ndarray]  # per split: the store row of each of its table's `image_ids`
     holdout: HoldOut | None
+    redrawn: VisualStore | None = None  # the visual-entity pair's own features
+    awaiting_features: Sequence[str] = ()  # that pair's image ids, where it cannot be scored for want of them
+
+    def store_of(self, split: str) -> VisualStore:
+        return self.redrawn if self.redrawn and split in REDRAWN_SPLITS else self.store
+
+    @property
+    def selection_rows(self) -> np.ndarray | None:
+        """The rows of val that may choose a checkpoint; None for all."""
+        if not self.settings.rephrasings:
+            return None
+        tested = self.tables["rephrasings"]
+        ids = {*tested.stream("id"), *tested.stream("rephrasing_of")}
+        return np.flatnonzero([key not in ids for key in self.tables["val"].stream("id")])
 
     @property
     def train(self) -> QuestionTable:
@@ -46,11 +57,13 @@ class Corpus:
         return np.setdiff1d(rows, self.holdout.train_rows) if self.holdout else rows
 
     def photos(self) -> Photos:
-        return Photos(self.root, download_remedy(self.settings.name, self.root))
+        return find_photos(self.settings, self.root, self.files)
 
     def fingerprints(self) -> dict[str, Any]:
         questions = {f"questions.{split}": table.artefact.fingerprint for split, table in self.tables.items()}
-        features = {f"features.{split}": self.store.fingerprint(rows) for split, rows in self.store_rows.items()}
+        features = {
+            f"features.{split}": self.store_of(split).fingerprint(rows) for split, rows in self.store_rows.items()
+        }
         return {**questions, **features, "answers": answers_digest(self.answers)}
 
 
@@ -64,6 +77,7 @@ def open_corpus(
         answers: a checkpoint's answer list, in place of the one that the settings describe.
         extract: how to get features where the root has only photos.
     """
+    settings = with_benchmarks_found(settings)
     splits = list(dict.fromkeys([settings.train] * training + settings.evaluation_splits))
     counted = [] if answers or settings.answers.file else settings.answers.splits
     counted = [settings.train] if counted == ["train"] else counted
@@ -73,7 +87,7 @@ def open_corpus(
     if answers is None and settings.answers.file:
         answers = read_answer_list(settings.answers.file, root, "data.answers.file", settings.answers.digest)
 
-    tables = {split: build_table(paths, LAYOUTS[settings.name].read) for split, paths in inputs.questions.items()}
+    tables = {split: open_table(settings, split, paths) for split, paths in inputs.questions.items()}
     if answers is None:
         labels = (answer for split in counted for answer in tables[split].stream("main_answer"))
         answers = count_answers(labels, settings.answers.min_count)
@@ -84,17 +98,34 @@ def open_corpus(
             _check_unseen(split, table, tables[settings.train])
     holdout = _checked_holdout(settings, inputs.questions, tables, training)
 
+    main = {split: table for split, table in tables.items() if split not in REDRAWN_SPLITS}
     if inputs.features:
-        store = open_feature_store(settings.name, inputs.features, settings.features)
+        store, extract = open_feature_store(settings.name, inputs.features, settings.features), None
     elif extract is None:
         raise UserError("data.features.source is photos, but these weights need their published features.")
     else:
-        photos, ids = Photos(root, remedy), [table.image_ids.tolist() for table in tables.values()]
-        store = extract([dict(zip(each, photos.paths(each, "feature extraction"), strict=True)) for each in ids])
-    store_rows = {split: store.rows_of(table.image_ids) for split, table in tables.items()}
+        photos = find_photos(settings, root, inputs.questions)
+        # Benchmarks reuse val's photos, which need not be extracted again.
+        ids = dict.fromkeys(key for table in main.values() for key in table.image_ids.tolist())
+        paths = dict(zip(ids, photos.paths(ids, "feature extraction"), strict=True))
+        store = extract([{key: paths.pop(key) for key in t.image_ids.tolist() if key in paths} for t in main.values()])
+    store_rows = {split: store.rows_of(table.image_ids) for split, table in main.items()}
     if gaps := [_gap(split, tables[split], rows) for split, rows in store_rows.items() if (rows < 0).any()]:
         raise UserError("\n".join([f"Images lack features in {some_of(inputs.features)}:", *gaps, remedy]))
-    return Corpus(settings, root, inputs.questions, tables, store, answers, store_rows, holdout)
+    corpus = Corpus(settings, root, inputs.questions, main, store, answers, store_rows, holdout)
+    return corpus if len(main) == len(tables) else _with_redrawn(corpus, tables, extract)
+
+
+def _with_redrawn(corpus: Corpus, tables: dict[str, QuestionTable], extract: Extract | None) -> Corpus:
+    store = redrawn_store(corpus.settings, sps_root(corpus.settings), tables, corpus.store, extract)
+    if store is None:
+        others = [kind for kind in corpus.settings.sps or () if kind != "visual_entity"]
+        settings = corpus.settings.model_copy(update={"sps": others})
+        return replace(corpus, settings=settings, awaiting_features=redrawn_image_ids(tables))
+    if store.width:  # features that are still to be extracted have none
+        check_redrawn(store, tables)
+    rows = {split: store.rows_of(tables[split].image_ids) for split in REDRAWN_SPLITS}
+    return replace(corpus, tables=tables, redrawn=store, store_rows=corpus.store_rows | rows)
 
 
 def held_out_rows(

@@ -13,6 +13,7 @@ from filelock import FileLock
 from compvqa.sources.atomic import write_text
 from compvqa.sources.cache import cache_folder, digest
 from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.limits import check_expansion
 from compvqa.sources.progress import progress
 
 _TIMEOUT_SECONDS = 60
@@ -126,6 +127,7 @@ def unpack(archive_path: Path, folder: Path) -> dict[str, str]:
             for member in members:
                 if Path(member.filename).is_absolute() or ".." in Path(member.filename).parts:
                     raise UserError(f"{archive_path} would write outside {folder}: {member.filename}.")
+            check_expansion(archive_path, sum(member.file_size for member in members), archive_path.stat().st_size)
             members = [member for member in members if not (folder / member.filename).exists()]
             check_free_space(folder, sum(member.file_size for member in members), f"Unpacking {archive_path}")
             for member in progress(members, f"unpacking {archive_path.name}", unit=" files"):

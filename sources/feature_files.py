@@ -11,19 +11,19 @@ from zipfile import BadZipFile
 import numpy as np
 
 from compvqa.sources.errors import UserError, first_line
-from compvqa.sources.files import open_utf8
+from compvqa.sources.files import bounded_lines, open_utf8
 from compvqa.sources.json_records import json_objects
+from compvqa.sources.limits import MAX_IMAGE_BYTES
 from compvqa.sources.questions import image_key
 from compvqa.sources.store import ImageRegions
 
-MAX_TSV_LINE_BYTES = 256 << 20
 _HEADERS = (b"img_id", b"image_id")
 
 
 def read_tsv(path: Path, skip: int = 0) -> Iterator[ImageRegions]:
     """Bottom-up TSV (6 columns: id, width, height, ...) or LXMERT's (10 columns: id, height, width, ...)."""
     with open_utf8(path) as stream:
-        lines = enumerate(iter(lambda: stream.readline(MAX_TSV_LINE_BYTES), b""), 1)
+        lines = enumerate(bounded_lines(stream, path, MAX_IMAGE_BYTES), 1)
         rows = ((n, line) for n, line in lines if line.strip() and not line[:8].lower().startswith(_HEADERS))
         for number, line in islice(rows, skip, None):
             yield _parse_tsv_row(line.strip().split(b"\t"), f"{path}, line {number}")
@@ -94,10 +94,22 @@ def read_npz_folder(folder: Path, skip: int = 0) -> Iterator[ImageRegions]:
     for path in npz_files(folder)[skip:]:
         try:
             with np.load(path, allow_pickle=False) as arrays:
+                if sum(member.file_size for member in arrays.zip.infolist()) > MAX_IMAGE_BYTES:
+                    raise UserError(f"{path} unpacks to more than {MAX_IMAGE_BYTES >> 20} MiB.")
                 features, boxes = arrays["x"], arrays["bbox"]
                 names = ("image_w", "image_h") if "image_w" in arrays else ("width", "height")
                 size = float(arrays[names[0]].item()), float(arrays[names[1]].item())
             features = features if features.shape[0] == len(boxes) != features.shape[1] else features.T
-        except (OSError, EOFError, IndexError, KeyError, ValueError, BadZipFile, zlib.error) as error:
+        except (
+            OSError,
+            EOFError,
+            MemoryError,
+            TypeError,
+            IndexError,
+            KeyError,
+            ValueError,
+            BadZipFile,
+            zlib.error,
+        ) as error:
             raise UserError(f"{path} should hold `x`, `bbox` and the image's size ({first_line(error)}).") from error
         yield ImageRegions(image_key(path.name.partition(".")[0]), features, boxes, size, str(path))

@@ -59,6 +59,11 @@ _PUBLISHED = {
         _Published("bottom-up-36", "BGR", _coco_files("{}_obj36.tsv")),
         _Published("bottom-up-10-100", "BGR", _coco_files("{}")),
     ),
+    "vqacp2": (  # both of its splits draw on both folders
+        _Published("bottom-up-36", "BGR", {"train2014_obj36.tsv": (), "val2014_obj36.tsv": ()}),
+        _Published("bottom-up-10-100", "BGR", {"train2014": (), "val2014": ()}),
+    ),
+    "table": (),
 }
 
 
@@ -70,7 +75,7 @@ def _find(root: Path, name: str) -> Path | None:
 
 
 def expected_feature_files(data_set: str) -> str:
-    return " and ".join(_PUBLISHED[data_set][0].files)
+    return " and ".join(_PUBLISHED[data_set][0].files) if _PUBLISHED[data_set] else "photos to extract them from"
 
 
 def find_feature_files(data_set: str, root: Path, settings: FeatureSettings, splits: Collection[str]) -> list[Path]:
@@ -91,7 +96,7 @@ def find_feature_files(data_set: str, root: Path, settings: FeatureSettings, spl
     if not present:
         return []
     ((published, found),) = present.values()
-    wanted = {split.removesuffix("_all") for split in splits}
+    wanted = {"testdev" if split.startswith("ood_") else split.removesuffix("_all") for split in splits}
     # Scoring testdev alone should not wait for the conversion of every training image.
     specific = [name for name in found if wanted & set(published.files[name])]
     covered = {split for name in specific for split in published.files[name]} - {"trainval"}
@@ -115,7 +120,7 @@ def open_feature_store(data_set: str, paths: list[Path], settings: FeatureSettin
                 f"features ({some_of(paths)}). Name the right files with data.features.files=[FILE]."
             )
         extractor, colour_order = settings.extractor, "unknown"
-    parts = [_convert(path, settings.dtype) for path in paths]
+    parts = [convert_feature_file(path, settings.dtype) for path in paths]
     if extractor == "unnamed":  # nothing but the content tells such files apart
         extractor = f"unnamed-{parts[0].key['files'][0][:8]}"
     return VisualStore(parts, extractor, settings.colour_order or colour_order)
@@ -128,7 +133,7 @@ def _origin(data_set: str, path: Path) -> tuple[str, str]:
     return "unnamed", "unknown"
 
 
-def _convert(path: Path, dtype: str) -> Artefact:
+def convert_feature_file(path: Path, dtype: str) -> Artefact:
     if path.suffix in (".h5", ".hdf5"):
         raise UserError(f"Name the info file that goes with {path}, such as gqa_objects_info.json.")
     if path.is_dir():

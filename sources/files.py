@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,13 +12,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.limits import ExpansionGuard
 
 _PACKED_SUFFIXES = ("", ".gz", ".zip")
 
 
 def find_file(root: Path, *names: str) -> Path | None:
     """The first of `names` in `root` or one folder below, as it is or compressed."""
-    folders = [root, *sorted(path for path in root.iterdir() if path.is_dir())] if root.is_dir() else []
+    below = sorted(root.iterdir()) if root.is_dir() else []
+    folders = [root, *(path for path in below if os.access(path, os.X_OK) and path.is_dir())]  # not lost+found
     for name in names:
         forms = [name + suffix for suffix in _PACKED_SUFFIXES] + [str(Path(name).with_suffix(".zip"))]
         found = [
@@ -67,9 +70,11 @@ def open_utf8(path: Path) -> Iterator[IO[bytes]]:
             magic = stream.peek(4)[:4]
             if magic[:2] == b"\x1f\x8b":
                 stream = stack.enter_context(gzip.open(stream))
+                stream = ExpansionGuard(stream, path)
             elif magic == b"PK\x03\x04":
                 archive = stack.enter_context(zipfile.ZipFile(stream))
                 stream = stack.enter_context(archive.open(_only_member(archive, path)))
+                stream = ExpansionGuard(stream, path)
             stream = io.BufferedReader(stream, 1 << 20)
             start = stream.peek(3)[:3]
             if start == codecs.BOM_UTF8:
@@ -81,13 +86,27 @@ def open_utf8(path: Path) -> Iterator[IO[bytes]]:
         if error.filename != str(path):
             raise
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
         raise UserError(f"{path} is truncated or damaged ({error}). Fetch it again.") from error
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
 
 
+def bounded_lines(stream: IO[bytes], path: Path, limit: int) -> Iterator[bytes]:
+    for number, line in enumerate(iter(lambda: stream.readline(limit + 1), b""), 1):
+        if len(line) > limit:
+            raise UserError(f"{path}, line {number} is longer than {limit >> 20} MiB.")
+        yield line
+
+
+def read_lines(path: Path) -> list[str]:
+    with open_utf8(path) as stream:
+        return stream.read().decode().splitlines()
+
+
 def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
+    if "[Content_Types].xml" in archive.namelist():
+        raise UserError(f"{path} is a workbook. Save the sheet as CSV in UTF-8.")
     names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
     if len(names) != 1:
         raise UserError(f"{path} should hold one file, but holds {len(names)} ({some_of(names)}). Unzip it.")

@@ -9,8 +9,9 @@ import numpy as np
 from compvqa.sources.cache import build_once
 from compvqa.sources.download import cached_download, is_url
 from compvqa.sources.errors import UserError
-from compvqa.sources.files import find_file, locate, open_utf8
+from compvqa.sources.files import bounded_lines, find_file, locate, open_utf8
 from compvqa.sources.fingerprints import texts_fingerprint, verified_sha256
+from compvqa.sources.limits import MAX_LINE_BYTES
 from compvqa.sources.progress import progress
 
 
@@ -28,7 +29,9 @@ def glove_vectors(path: Path, words: Sequence[str], width: int) -> tuple[np.ndar
         index = {word.encode(): row for row, word in enumerate(words)}
         vectors, found = np.zeros((len(words), width), np.float32), np.zeros(len(words), bool)
         with open_utf8(path) as stream:
-            for number, line in enumerate(progress(stream, f"reading {path.name}", unit=" words"), 1):
+            for number, line in enumerate(
+                progress(bounded_lines(stream, path, MAX_LINE_BYTES), f"reading {path.name}", unit=" words"), 1
+            ):
                 word, _, rest = line.partition(b" ")
                 if word in index and not found[index[word]] and (values := _numbers(rest)) is not None:
                     if len(values) != width:
@@ -36,8 +39,6 @@ def glove_vectors(path: Path, words: Sequence[str], width: int) -> tuple[np.ndar
                             f"{path}, line {number} has {len(values)} numbers, but backbone.word_width is {width}."
                         )
                     vectors[index[word]], found[index[word]] = values, True
-        if not found.any():
-            raise UserError(f"{path} has none of the questions' words. Is it a GloVe text file?")
         np.save(folder / "vectors.npy", vectors)
         np.save(folder / "found.npy", found)
         return {"words": len(words), "found": int(found.sum())}

@@ -1,17 +1,21 @@
 """Finds an experiment's input files, and says all that is missing at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from compvqa.sources.author_labels import AUTHOR_FILES
 from compvqa.sources.catalogue import download_remedy, download_unfinished, manual_sources
-from compvqa.sources.corpus_settings import CorpusSettings
+from compvqa.sources.corpus_settings import PAPER_PAIRS, REDRAWN_SPLITS, CorpusSettings
 from compvqa.sources.errors import UserError
 from compvqa.sources.features import expected_feature_files, find_feature_files
 from compvqa.sources.files import find_file, locate
 from compvqa.sources.layouts import LAYOUTS
-from compvqa.sources.photos import Photos
+from compvqa.sources.own_tables import embedded_photos, read_own_table, table_files
+from compvqa.sources.photos import Photos, usual_folders
+from compvqa.sources.table import QuestionTable, build_table
 from compvqa.sources.vqa import VISUAL_GENOME_FILES, is_visual_genome
 
 
@@ -20,7 +24,48 @@ def data_root(settings: CorpusSettings) -> Path:
         from compvqa.sources.toy.writer import toy_root
 
         return toy_root(settings.toy, settings.name)
-    return Path(settings.root).expanduser() if settings.root else Path("data", settings.name)
+    if settings.root:
+        return Path(settings.root).expanduser()
+    return Path() if settings.name == "table" else Path("data", settings.name)
+
+
+def sps_root(settings: CorpusSettings) -> Path:
+    if settings.sps_root and not Path(settings.sps_root).expanduser().is_dir():
+        raise UserError(f"data.sps_root: there is no folder {settings.sps_root}.")
+    return Path(settings.sps_root).expanduser() if settings.sps_root else data_root(settings)
+
+
+def with_benchmarks_found(settings: CorpusSettings) -> CorpusSettings:
+    """Settle `sps` and `ood` where they are left to the files. Half a benchmark counts, so that it is reported."""
+
+    def has(splits: Sequence[str], root: Path) -> bool:
+        return any(split in settings.files or LAYOUTS[settings.name].find(split, root)[0] for split in splits)
+
+    found: dict[str, Any] = {}
+    if settings.sps is None:
+        found["sps"] = [kind for kind in PAPER_PAIRS if has([f"sps_{kind}_a", f"sps_{kind}_b"], sps_root(settings))]
+    if settings.ood is None:
+        found["ood"] = settings.name == "gqa" and has(["ood_head", "ood_tail"], data_root(settings))
+    return settings.model_copy(update=found)
+
+
+def open_table(settings: CorpusSettings, split: str, paths: Sequence[Path]) -> QuestionTable:
+    if settings.name == "table" and split in settings.files:
+        return build_table(paths, partial(read_own_table, settings.columns), columns=settings.columns.model_dump())
+    return build_table(paths, LAYOUTS[settings.name].read)
+
+
+def find_photos(settings: CorpusSettings, root: Path, questions: Mapping[str, list[Path]]) -> Photos:
+    folders: list[Path | None] = [*usual_folders(root)]
+    if settings.name == "table":
+        tables = [path for split, paths in questions.items() if split in settings.files for path in paths]
+        folders += [path.parent for path in tables]
+        folders += [embedded_photos(path, settings.columns.names()["image"], keyed_by_id=False) for path in tables]
+    for name in settings.photo_tables:
+        folders += [
+            embedded_photos(p, ["image"], keyed_by_id=True) for p in table_files(name, root, "data.photo_tables")
+        ]
+    return Photos(root, download_remedy(settings.name, root), [folder for folder in dict.fromkeys(folders) if folder])
 
 
 @dataclass(frozen=True)
@@ -61,18 +106,26 @@ def find_inputs(settings: CorpusSettings, splits: Sequence[str], text_only: Sequ
         return [path for path in found.values() if path]
 
     for split in dict.fromkeys([*splits, *text_only]):
-        if split in settings.files:
+        if split in settings.files and settings.name == "table":
+            questions[split] = [
+                p for name in settings.files[split] for p in table_files(name, root, f"data.files.{split}")
+            ]
+        elif split in settings.files:
             questions[split] = [locate(name, root, f"data.files.{split}") for name in settings.files[split]]
         elif settings.author_labels and split in AUTHOR_FILES:
             questions[split] = manual(AUTHOR_FILES[split])
         else:
-            questions[split], lack = LAYOUTS[settings.name].find(split, root)
+            questions[split], lack = LAYOUTS[settings.name].find(
+                split, sps_root(settings) if split.startswith("sps_") else root
+            )
             missing["questions"] += [lack] if lack else []
     extras = manual(VISUAL_GENOME_FILES) if settings.visual_genome and settings.train in splits else []
     if extras:
         questions[settings.train] += extras
     uses_extras = settings.visual_genome or any(map(is_visual_genome, questions.get(settings.train, [])))
-    if uses_extras and (tainted := [s for s in settings.evaluation_splits if s.startswith(("val", "sps_"))]):
+    if uses_extras and (
+        tainted := [s for s in settings.evaluation_splits if s.startswith(("val", "sps_", "rephrasings"))]
+    ):
         raise UserError(
             f"Visual Genome's questions are about val2014 photos too, so a run that trains on them cannot be scored "
             f"on {tainted[0]}. Set data.evaluate=[testdev], or leave them out."
@@ -80,16 +133,24 @@ def find_inputs(settings: CorpusSettings, splits: Sequence[str], text_only: Sequ
 
     source, features = settings.features.source, []
     if source != "photos":
-        features = find_feature_files(settings.name, root, settings.features, [*splits, *["val"] * uses_extras])
-    if not features and source == "photos" and not len(Photos(root, "")):
-        missing["features"].append("photos to extract features from")
-    elif not features and source != "photos" and not (can_extract and source == "auto" and len(Photos(root, ""))):
-        missing["features"].append(f"region features: {expected_feature_files(settings.name)}, or data.features.files")
+        with_images = [split for split in splits if split not in REDRAWN_SPLITS] + ["val"] * uses_extras
+        features = find_feature_files(settings.name, root, settings.features, with_images)
+    if not features:
+        # A table names its photos by path, so those that are missing are reported one by one later.
+        has_photos = settings.name == "table" or len(find_photos(settings, root, questions))
+        if source == "photos" and not has_photos:
+            missing["features"].append("photos to extract features from")
+        elif source != "photos" and not (can_extract and source == "auto" and has_photos):
+            missing["features"].append(
+                f"region features: {expected_feature_files(settings.name)}, or data.features.files"
+            )
     return Inputs(root, questions, features, missing)
 
 
 def parts_to_download(settings: CorpusSettings, inputs: Inputs, photos: bool) -> list[str]:
     """Which of questions, features and photos the published archives would have to supply."""
+    if settings.name == "table":
+        return []
     extracts = settings.features.source == "photos"
     lacks = {
         "questions": inputs.missing["questions"],

@@ -8,9 +8,9 @@ from typing import Any
 import ijson
 
 from compvqa.sources.errors import UserError, first_line
-from compvqa.sources.files import open_utf8
+from compvqa.sources.files import bounded_lines, open_utf8
+from compvqa.sources.limits import MAX_LINE_BYTES, NestingGuard, check_nesting
 
-MAX_LINE_BYTES = 16 << 20
 _SNIFF_BYTES = 1 << 20
 
 
@@ -37,12 +37,12 @@ def _parse(path: Path, layout: str, within: tuple[str, ...]) -> Iterator[tuple[s
             yield from _lines(stream, path)
     elif layout == "object" and not within:
         with open_utf8(path) as stream:
-            yield from ijson.kvitems(stream, "", use_float=True)
+            yield from ijson.kvitems(NestingGuard(stream, path), "", use_float=True)
     else:
         found = False
         for prefix in ["item"] if layout == "list" else [f"{key}.item" for key in within]:
             with open_utf8(path) as stream:
-                for item in ijson.items(stream, prefix, use_float=True):
+                for item in ijson.items(NestingGuard(stream, path), prefix, use_float=True):
                     found = True
                     yield None, item
             if found:
@@ -66,19 +66,21 @@ def _layout(path: Path) -> str:
     if not start.startswith(b"{"):
         found = f"it starts with {start[:30].decode(errors='replace')!r}" if start else "it is empty"
         raise UserError(f"{path} is not JSON or JSON Lines: {found}.")
-    line, _, rest = start.partition(b"\n")
+    line, _, rest = start.replace(b"\r", b"\n").partition(b"\n")
     try:
         first = json.loads(line)
     except (ValueError, RecursionError):
         return "object"
     # A file of one line is a single record unless it maps ids to values or wraps a list.
-    is_record = any(isinstance(first.get(key), str) for key in ("question", "sent", "prediction", "answer"))
+    is_record = any(key.lower() in ("question", "sent", "prediction", "answer", "answers") for key in first)
     return "lines" if rest.strip() or is_record else "object"
 
 
 def _lines(stream: Any, path: Path) -> Iterator[tuple[None, Any]]:
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES), b""), 1):
+    lines = (part for line in bounded_lines(stream, path, MAX_LINE_BYTES) for part in line.splitlines())
+    for number, line in enumerate(lines, 1):
         if line.strip():
+            check_nesting(line, path)
             try:
                 yield None, json.loads(line)
             except (ValueError, RecursionError) as error:

@@ -13,6 +13,8 @@ Box = tuple[float, float, float, float]  # x1, y1, x2, y2, as shares of the imag
 class Thing(NamedTuple):
     name: str
     box: Box  # a few real ones leave the frame, and are kept as they are
+    attributes: tuple[str, ...] = ()
+    relations: tuple[tuple[str, str], ...] = ()  # name, and the other object's id
 
 
 Objects = dict[str, dict[str, Thing]]  # by image id, then by object id
@@ -22,13 +24,22 @@ def _scaled(x: float, y: float, w: float, h: float, width: float, height: float)
     return x / width, y / height, (x + w) / width, (y + h) / height
 
 
+def read_objects(path: Path) -> Objects:
+    return read_coco_instances(path) if "instances" in path.name else read_scene_graphs(path)
+
+
 def read_scene_graphs(path: Path) -> Objects:
     objects = {}
     for place, image_id, graph in json_objects(path):
         try:
             size = graph["width"], graph["height"]
             objects[str(image_id)] = {
-                key: Thing(thing.get("name", ""), _scaled(thing["x"], thing["y"], thing["w"], thing["h"], *size))
+                key: Thing(
+                    thing.get("name", ""),
+                    _scaled(thing["x"], thing["y"], thing["w"], thing["h"], *size),
+                    tuple(thing.get("attributes", ())),
+                    tuple((relation["name"], str(relation["object"])) for relation in thing.get("relations", ())),
+                )
                 for key, thing in graph["objects"].items()
             }
         except (AttributeError, KeyError, TypeError, ZeroDivisionError) as error:

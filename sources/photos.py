@@ -1,7 +1,7 @@
 """Finds photos by image id, and decodes them in one way."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.limits import MAX_PIXELS
 from compvqa.sources.questions import image_key
 
 _FOLDERS = (
@@ -27,6 +28,8 @@ def load_photo(path: Path) -> Image.Image:
     """The photo, upright and in RGB, whatever its mode. Transparent parts become white."""
     try:
         with Image.open(path) as stored:
+            if stored.width * stored.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             photo = ImageOps.exif_transpose(stored)
         if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
@@ -37,16 +40,21 @@ def load_photo(path: Path) -> Image.Image:
         raise UserError(f"Cannot decode the photo {path}: {error}. Replace the file.") from error
 
 
-class Photos:
-    """The photos of a data root, in GQA's or COCO's folders."""
+def usual_folders(root: Path) -> list[Path]:
+    return [root / name for name in _FOLDERS]
 
-    def __init__(self, root: Path, remedy: str) -> None:
+
+class Photos:
+    """The photos of a data root, by id in GQA's or COCO's folders or in the given ones, or by path below the root."""
+
+    def __init__(self, root: Path, remedy: str, folders: Sequence[Path] | None = None) -> None:
+        self._folders = usual_folders(root) if folders is None else folders
         self.root, self._remedy = root, remedy
 
     @cached_property
     def _paths(self) -> dict[str, str]:
         paths: dict[str, str] = {}
-        for folder in (self.root / name for name in _FOLDERS):
+        for folder in self._folders:
             if folder.is_dir():
                 with os.scandir(folder) as entries:
                     for entry in sorted(entries, key=lambda entry: entry.name):
@@ -60,6 +68,10 @@ class Photos:
 
     def paths(self, image_ids: Iterable[str], purpose: str) -> list[Path]:
         wanted = list(image_ids)
+        for name in (name for name in wanted if name not in self._paths and "." in name):
+            places = (folder / name for folder in (self.root, *self._folders))
+            if found := next(filter(Path.is_file, places), None):
+                self._paths[name] = str(found)
         if missing := [image_id for image_id in wanted if image_id not in self._paths]:
             raise UserError(
                 f"Photos are needed for {purpose}, and {self.root} lacks {len(missing)} of {len(wanted)} "

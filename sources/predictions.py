@@ -1,40 +1,50 @@
 """Reads and writes predictions in the data sets' official result formats."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from compvqa.sources.atomic import write_json
 from compvqa.sources.errors import UserError
 from compvqa.sources.json_records import json_records
-from compvqa.sources.questions import question_id, text_field
+from compvqa.sources.questions import text_field
+from compvqa.sources.tabular import file_kind, table_rows
+
+_COLUMNS = {"id": ("questionId", "id"), "prediction": ("prediction", "answer")}
 
 
 def read_predictions(path: Path) -> dict[str, str]:
-    """Question id to answer, from GQA's or VQA's result format, or from a plain `{id: answer}` object."""
+    """Question id to answer, from GQA's or VQA's result format, a table of the same, or an `{id: answer}` object."""
     predictions: dict[str, str] = {}
-    for row, (key, record) in enumerate(json_records(path), 1):
-        place = f"{path}, row {row}"
-        if not isinstance(record, dict):
-            if key is None:
-                raise UserError(f"{place}: expected an object with an id and a prediction.")
-            record = {"prediction": record}
-        identifier = question_id(record, place) if key is None else key
+    for place, row in _rows(path):
+        identifier = text_field(row, place, "id").strip()
         if identifier in predictions:
             raise UserError(f"{place}: question {identifier} is predicted twice. Keep one prediction.")
-        if "prediction" not in record and ("imageId" in record and "question" in record):
-            raise UserError(f"{place} is a question, not a prediction. Are truth and predictions swapped?")
-        names = ("prediction",) if "prediction" in record else ("answer", "prediction")
-        predictions[identifier] = text_field(record, place, *names)
+        predictions[identifier] = text_field(row, place, "prediction")
     return predictions
+
+
+def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    if file_kind(path) != "json" or next(json_records(path), [None])[0] is None:
+        yield from table_rows(path, _COLUMNS, list(_COLUMNS))
+        return
+    for key, value in json_records(path):
+        if isinstance(value, dict) and "prediction" not in value:
+            raise UserError(f"{path}, key '{key}' is not a prediction. Are truth and predictions swapped?")
+        yield (
+            f"{path}, key '{key}'",
+            {"id": key, "prediction": value["prediction"] if isinstance(value, dict) else value},
+        )
 
 
 def write_gqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
     write_json(path, [{"questionId": key, "prediction": answer} for key, answer in predictions.items()], None)
 
 
-def write_vqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
-    def official_id(key: str) -> int | str:
-        return int(key) if key.isdecimal() and str(int(key)) == key else key
+def vqa_id(key: str) -> int | str:
+    """VQA's ids are numbers; one that would change as a number stays text."""
+    return int(key) if key.isdecimal() and str(int(key)) == key else key
 
-    rows = [{"question_id": official_id(key), "answer": answer} for key, answer in predictions.items()]
-    write_json(path, rows, None)
+
+def write_vqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
+    write_json(path, [{"question_id": vqa_id(key), "answer": answer} for key, answer in predictions.items()], None)

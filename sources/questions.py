@@ -47,6 +47,8 @@ def text_field(record: dict[str, Any], place: str, *names: str) -> str:
             return str(int(value))
         if value is not None:
             raise UserError(f"{place}: '{name}' should be text, found {value!r:.60}.")
+    if names[0] in record:
+        raise UserError(f"{place}: '{names[0]}' is null.")
     raise UserError(f"{place} has no '{names[0]}'. Its fields are: {', '.join(record) or 'none'}.")
 
 

@@ -69,9 +69,13 @@ class QuestionTable:
         return _distinct(self._columns["text"])
 
 
-def build_table(paths: Sequence[Path], read: Reader) -> QuestionTable:
-    """Convert one split's files, streaming, unless the cache has them."""
-    key = {"reader": read.__name__, "files": [verified_sha256(path) for path in paths]}
+def build_table(paths: Sequence[Path], read: Reader, **options: Any) -> QuestionTable:
+    """Convert one split's files, streaming, unless the cache has them. `options` are the reader's, for the key."""
+    key = {
+        "reader": getattr(read, "func", read).__name__,
+        **options,
+        "files": [verified_sha256(path) for path in paths],
+    }
     return QuestionTable(build_once("questions", key, lambda folder: _convert(paths, read, folder)))
 
 

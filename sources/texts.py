@@ -1,6 +1,7 @@
 """A long list of strings kept as two flat arrays, which forked workers share without copying."""
 
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -35,6 +36,9 @@ class Texts:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Texts, (self._folder,)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self._offsets) - 1))
 
     def __getitem__(self, index: int) -> str:
         return self._bytes[self._offsets[index] : self._offsets[index + 1]].tobytes().decode()

@@ -9,7 +9,7 @@ from typing import Any
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.json_records import json_objects
 from compvqa.sources.questions import Question, image_key, question_id, text_field
-from compvqa.sources.vqa_text import normalised, trimmed
+from compvqa.sources.vqa_text import MIN_ANNOTATORS, normalised, trimmed
 
 VISUAL_GENOME_FILES = ("VG_questions.json", "VG_annotations.json")
 _TARGET_BY_COUNT = (0.0, 0.3, 0.6, 0.9, 1.0)
@@ -37,8 +37,10 @@ def is_visual_genome(path: Path) -> bool:
 
 
 def is_vqa_file(path: Path) -> bool:
-    first = next(json_objects(path, within=("annotations",)), None)
-    return first is not None and "answers" in first[2]
+    first = next(json_objects(path, within=("annotations", "questions")), None)
+    return first is not None and (
+        "answers" in first[2] or ({"question_id", "image_id"} <= first[2].keys() and "answer" not in first[2])
+    )
 
 
 def _read(paths: Iterable[Path]) -> tuple[dict[str, Question], set[str], set[str]]:
@@ -60,7 +62,7 @@ def _read(paths: Iterable[Path]) -> tuple[dict[str, Question], set[str], set[str
                 question.text = text_field(record, place, "question", "sent")
             if record.get("answers") is not None or record.get("label") is not None:
                 _mark(key, annotated, place)
-                _add_answers(question, record, place)
+                add_answers(question, record, place)
             if record.get("rephrasing_of") is not None:
                 question.rephrasing_of = text_field(record, place, "rephrasing_of")
     return questions, asked, annotated
@@ -72,7 +74,7 @@ def _mark(key: str, seen: set[str], place: str) -> None:
     seen.add(key)
 
 
-def _add_answers(question: Question, record: dict[str, Any], place: str) -> None:
+def add_answers(question: Question, record: dict[str, Any], place: str) -> None:
     question.question_type, question.answer_type = record.get("question_type"), record.get("answer_type")
     if (answers := record.get("answers")) is None:  # LXMERT's files keep only the soft targets
         label = record["label"]
@@ -87,8 +89,8 @@ def _add_answers(question: Question, record: dict[str, Any], place: str) -> None
     question.answers = [sys.intern(text_field(entry, place, "answer")) for entry in entries]
     counts = Counter(vocabulary_form(answer) for answer in question.answers)
     question.targets = list(counts)
-    # Visual Genome has one annotator, whose answer is the whole truth.
-    question.target_scores = [_TARGET_BY_COUNT[min(n, 4)] if len(answers) > 1 else 1.0 for n in counts.values()]
+    few = len(answers) < MIN_ANNOTATORS
+    question.target_scores = [1.0 if few else _TARGET_BY_COUNT[min(count, 4)] for count in counts.values()]
     if record.get("multiple_choice_answer") is None:
         question.main_answer = counts.most_common(1)[0][0]
     else:

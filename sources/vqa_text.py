@@ -6,6 +6,7 @@ from typing import Literal
 
 Rule = Literal["official", "legacy", "normalized"]
 
+MIN_ANNOTATORS = 4  # with fewer, agreement cannot reach full marks, so any of their answers is right
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _DIGIT_COMMA_DIGIT = re.compile(r"[0-9],[0-9]")
 _PERIOD = re.compile(r"\.(?![0-9])")

@@ -44,11 +44,13 @@ def assembled(experiment):
     from compvqa.datamodules import Loader
     from compvqa.datamodules.vqa_datamodule import PlannedBatches
     from compvqa.lightning_modules import VqaModule
-    from compvqa.preparation import checked_corpus, initial_backbone, mine, plan_training
+    from compvqa.preparation import checked_corpus, initial_backbone, look_up_words, mine, plan_training
 
     corpus = checked_corpus(experiment)
     backbone = initial_backbone(experiment, corpus)
-    schedule = plan_training(experiment, mine(experiment, corpus), backbone)
+    prepared = mine(experiment, corpus)
+    look_up_words(backbone, corpus, prepared.mined)
+    schedule = plan_training(experiment, prepared, backbone)
     module = VqaModule(backbone, corpus.store.identity, experiment.config.optimiser, schedule)
     for regulariser in experiment.regularisers:
         module.attach(regulariser)

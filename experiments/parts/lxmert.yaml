@@ -6,7 +6,7 @@ backbone:
     answers: https://raw.githubusercontent.com/airsplay/lxmert/master/data/lxmert/all_ans.json
     extractor: bottom-up-36
     colour_order: BGR
-    seen: [gqa/train, gqa/val, vqa2/train, vqa2/val]
+    seen: [gqa/train, gqa/val, vqa2/train, vqa2/val, vqacp2/train, vqacp2/test]
 data:
   batch_size: 32
 optimiser:

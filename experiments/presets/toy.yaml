@@ -2,7 +2,7 @@
 preset: tiny
 data:
   toy: {}
-  sps: [word, rare_word]
+  sps: [word, visual_entity, referent, rare_word]
   features: {files: [toy_regions.tsv], extractor: toy, colour_order: RGB}
   batch_size: 64
   concept_groups:

@@ -1,6 +1,8 @@
 """Base, the skills paper's transformer (Appendix D): words reach the image only through CLS."""
 
 import math
+from collections.abc import Iterable
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -14,7 +16,8 @@ from compvqa.datamodules.tokeniser import word_level_definition
 from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, ClassifierBackbone, Encoding, Fused
 from compvqa.lightning_modules.backbones.answer_heads import start_at_the_prior
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.files import locate
+from compvqa.sources.errors import UserError
+from compvqa.sources.files import locate, read_lines
 from compvqa.sources.glove import glove_file, glove_vectors
 from compvqa.sources.progress import notice
 from compvqa.sources.settings import Text
@@ -67,12 +70,14 @@ class Block(nn.Module):
 class Base(ClassifierBackbone):
     settings_type = BaseSettings
     settings: BaseSettings
+    looked_up: Tensor  # fixed GloVe vectors of words from outside the training questions
 
     def __init__(self, settings: BaseSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens)
         self.width = width = settings.width
         self.embedding = nn.Embedding(len(self.tokeniser), settings.word_width, self.tokeniser.pad_id)
+        self.register_buffer("looked_up", torch.zeros(0, settings.word_width), persistent=False)
         self.lstm = nn.LSTM(settings.word_width, width // 2, batch_first=True, bidirectional=True)
         self.region_projection = nn.Linear(blueprint.feature_width, width)
         self.cls = nn.Parameter(torch.randn(width) / math.sqrt(width))
@@ -83,11 +88,11 @@ class Base(ClassifierBackbone):
 
     @classmethod
     def design(cls, settings: BaseSettings, corpus: Corpus) -> Blueprint:
-        """The vocabulary covers the evaluation questions too, so that their words get GloVe vectors."""
-        texts = [text for table in corpus.tables.values() for text in table.distinct_texts()[0]]
+        """Only the training questions' words get trained embeddings, so evaluation sets cannot change the model."""
+        texts = corpus.tables.get(corpus.settings.train, next(iter(corpus.tables.values()))).distinct_texts()[0]
         if settings.extra_words:
-            lines = locate(settings.extra_words, corpus.root, "backbone.extra_words").read_text("utf-8-sig")
-            texts += [line for line in lines.splitlines() if not line.startswith("[")]
+            lines = read_lines(locate(settings.extra_words, corpus.root, "backbone.extra_words"))
+            texts += [line for line in lines if not line.startswith("[")]
         definition = word_level_definition(texts)
         return Blueprint(answers=corpus.answers, feature_width=corpus.store.width, tokeniser=definition)
 
@@ -105,13 +110,28 @@ class Base(ClassifierBackbone):
         vectors, found = map(
             torch.from_numpy, glove_vectors(glove_file(self.settings.glove, corpus.root), words, width)
         )
+        if not found.any():
+            raise UserError(f"{self.settings.glove} has none of the questions' words. Is it a GloVe text file?")
         self.embedding.weight /= math.sqrt(width)  # the released scale for MASK; other unknown words share it
         self.embedding.weight[found] = vectors[found]
         notice(f"{int(found.sum())} of {len(words)} words start from GloVe.")
 
+    def look_up_words(self, texts: Iterable[str], root: Path) -> None:
+        if self.settings.glove and (words := self.tokeniser.new_words(texts)):
+            vectors, found = glove_vectors(glove_file(self.settings.glove, root), words, self.settings.word_width)
+            self.tokeniser.extend(list(compress(words, found)))
+            self.looked_up = torch.cat([self.looked_up, torch.from_numpy(vectors[found]).to(self.looked_up)])
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        trained = len(self.tokeniser)
+        vectors = self.embedding(ids.masked_fill(ids >= trained, self.tokeniser.pad_id))
+        if not len(self.looked_up):
+            return vectors
+        return torch.where((ids >= trained)[..., None], self.looked_up[(ids - trained).clamp(min=0)], vectors)
+
     def encode_question(self, tokens: Tokens) -> Encoding:
         lengths = tokens.mask.sum(dim=1).clamp(min=1).cpu()
-        packed = pack_padded_sequence(self.embedding(tokens.ids), lengths, batch_first=True, enforce_sorted=False)
+        packed = pack_padded_sequence(self._embed(tokens.ids), lengths, batch_first=True, enforce_sorted=False)
         # cuDNN runs an LSTM in float16 under any autocast, which overflows where bfloat16 was asked for.
         with torch.autocast(tokens.ids.device.type, enabled=False):
             states = pad_packed_sequence(self.lstm(packed)[0], batch_first=True, total_length=tokens.ids.shape[1])[0]

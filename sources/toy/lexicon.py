@@ -96,4 +96,4 @@ def vocabulary() -> list[str]:
     nouns = [*CATEGORIES, *(noun for c in CONCEPTS for noun in (c.name, c.synonym, c.rare_synonym))]
     texts = (phrase(wording, noun) for wordings in WORDINGS.values() for wording in wordings for noun in nouns)
     words = {word for text in texts for word in text.lower().rstrip("?").split()}
-    return ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", *sorted(words)]
+    return ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", *sorted(words | {"to"})]

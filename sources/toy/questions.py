@@ -40,6 +40,22 @@ class ToyQuestion:
         return concept and replace(self, noun=getattr(concept, kind))
 
 
+def with_referent(question: ToyQuestion, scene: Scene) -> ToyQuestion | None:
+    """A colour question whose subject is named by its category and by its side of a unique object."""
+    subject = question.subject
+    if question.skill != "colour" or subject is None:
+        return None
+    for landmark in (thing for thing in scene.things if len(scene.all_of(thing.concept)) == 1):
+        for side, sign in (("left", -1), ("right", 1)):
+            alike = (thing for thing in scene.things if thing.concept.category == subject.concept.category)
+            there = [thing for thing in alike if sign * (thing.box[0] - landmark.box[0]) > 0]
+            if there == [subject] and subject.column != landmark.column:
+                return replace(
+                    question, noun=f"{subject.concept.category} to the {side} of the {landmark.concept.name}"
+                )
+    return None
+
+
 def ask(scene: Scene, rng: np.random.Generator) -> list[ToyQuestion]:
     def pick(items: list[T]) -> T:
         return items[rng.integers(len(items))]
@@ -76,7 +92,7 @@ def ask(scene: Scene, rng: np.random.Generator) -> list[ToyQuestion]:
 def gqa_record(question: ToyQuestion) -> dict[str, Any]:
     structural, semantic, (operation, argument) = _GQA_TYPES[question.skill]
     words = question.text.rstrip("?").split()
-    position = next(i for i, word in enumerate(words) if word in (question.noun, plural(question.noun)))
+    position = next(i for i, word in enumerate(words) if word in (question.noun.split()[0], plural(question.noun)))
     selected = f"{question.noun} ({question.subject.id if question.subject else '-'})"
     pointers = {str(position): question.subject.id} if question.subject else {}
     return {

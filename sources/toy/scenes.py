@@ -1,6 +1,6 @@
 """Toy scenes: their objects, scene graphs, region features and pictures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,10 @@ class Thing:
     look: int
     colour: str
     box: tuple[int, int, int, int]  # pixel corners
+
+    @property
+    def column(self) -> int:
+        return self.box[0] // _CELL
 
     @property
     def side(self) -> str:
@@ -68,7 +72,7 @@ def scene_graph(scene: Scene) -> dict[str, Any]:
         relations = [
             {"name": "to the left of" if x1 < other.box[0] else "to the right of", "object": other.id}
             for other in scene.things
-            if other.box[0] // _CELL != x1 // _CELL
+            if other.column != thing.column
         ]
         attributes = [thing.colour, LOOKS[thing.look]]
         place = {"x": x1, "y": y1, "w": x2 - x1, "h": y2 - y1}
@@ -119,3 +123,12 @@ def render(scene: Scene) -> Image.Image:
         if look == "dotted":
             draw.circle(centre.tolist(), 3, _BACKGROUND)
     return picture
+
+
+def redrawn(scene: Scene, ids: set[str], rng: np.random.Generator) -> Scene:
+    """The scene under a new id, with the given objects in another look."""
+    things = (
+        replace(thing, look=(thing.look + int(rng.integers(1, len(LOOKS)))) % len(LOOKS)) if thing.id in ids else thing
+        for thing in scene.things
+    )
+    return Scene(f"9{scene.image_id}", tuple(things))

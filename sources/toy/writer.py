@@ -2,6 +2,8 @@
 
 import json
 from base64 import b64encode
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,24 @@ import numpy as np
 
 from compvqa.sources.atomic import write_json, write_text
 from compvqa.sources.cache import build_once
-from compvqa.sources.layouts import LAYOUTS
+from compvqa.sources.layouts import LAYOUTS, REDRAWN_FEATURES, REDRAWN_PHOTOS
 from compvqa.sources.progress import progress
 from compvqa.sources.toy import lexicon
-from compvqa.sources.toy.questions import ToyQuestion, ask, gqa_record, vqa_records
-from compvqa.sources.toy.scenes import HEIGHT, WIDTH, Detector, ToySettings, random_scene, render, scene_graph
+from compvqa.sources.toy.questions import ToyQuestion, ask, gqa_record, vqa_records, with_referent
+from compvqa.sources.toy.scenes import (
+    HEIGHT,
+    WIDTH,
+    Detector,
+    Scene,
+    ToySettings,
+    random_scene,
+    redrawn,
+    render,
+    scene_graph,
+)
 
-WORLD_VERSION = 2  # part of the cache key: raise it with any change to what is generated
-_COCO_FOLDERS = {"train": "train2014", "val": "val2014"}
+WORLD_VERSION = 3  # part of the cache key: raise it with any change to what is generated
+_COCO_FOLDERS = {"train": "train2014", "val": "val2014", "test": "val2014"}
 
 
 def toy_root(settings: ToySettings, data_set: str) -> Path:
@@ -26,7 +38,7 @@ def toy_root(settings: ToySettings, data_set: str) -> Path:
 
 def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[str, Any]:
     """Fill `root` in the official layout of `data_set`; returns the number of questions per split."""
-    sizes = {"train": settings.train_images, "val": settings.evaluation_images}
+    sizes = {"train": settings.train_images, "test" if data_set == "vqacp2" else "val": settings.evaluation_images}
     if data_set == "gqa":
         sizes["testdev"] = settings.evaluation_images
     detector = Detector(np.random.default_rng([settings.seed, 0]))
@@ -35,9 +47,10 @@ def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[st
     with (root / "toy_regions.tsv").open("w") as regions:
         for number, (split, size) in enumerate(sizes.items(), 1):
             rng = np.random.default_rng([settings.seed, number])
-            splits[split], graphs = [], {}
+            splits[split], graphs, scenes = [], {}, {}
             for index in progress(range(size), f"drawing the toy world ({split})", unit=" scenes"):
                 scene = random_scene(str(number * 1_000_000 + index), rng)
+                scenes[scene.image_id] = scene
                 splits[split] += ask(scene, rng)
                 graphs[scene.image_id] = scene_graph(scene)
                 print(_tsv_row(scene.image_id, *detector.regions(scene, rng)), file=regions)
@@ -47,8 +60,15 @@ def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[st
             write_json(root / f"{split}_sceneGraphs.json", graphs, None)
 
     paired = splits[list(sizes)[-1]]
-    for kind, synonym in (("word", "synonym"), ("rare_word", "rare_synonym")):
-        pairs = [(question, other) for question in paired if (other := question.with_synonym(synonym))]
+    new_ids = _redraw(root, scenes, paired, detector)
+    substitutions: dict[str, Callable[[ToyQuestion], ToyQuestion | None]] = {
+        "word": lambda q: q.with_synonym("synonym"),
+        "rare_word": lambda q: q.with_synonym("rare_synonym"),
+        "visual_entity": lambda q: replace(q, image_id=new_ids[q.image_id]) if q.subject else None,
+        "referent": lambda q: with_referent(q, scenes[q.image_id]),
+    }
+    for kind, substitute in substitutions.items():
+        pairs = [(question, other) for question in paired if (other := substitute(question))]
         splits[f"sps_{kind}_a"], splits[f"sps_{kind}_b"] = [a for a, _ in pairs], [b for _, b in pairs]
     for split, questions in splits.items():
         _write_questions([root / name for name in LAYOUTS[data_set].alternatives(split)[0]], questions)
@@ -58,6 +78,23 @@ def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[st
     write_text(root / "concepts.txt", "\n".join([*lexicon.CATEGORIES, *(c.name for c in lexicon.CONCEPTS)]) + "\n")
     write_text(root / "vocab.txt", "\n".join(lexicon.vocabulary()) + "\n")
     return {split: len(questions) for split, questions in splits.items()}
+
+
+def _redraw(root: Path, scenes: dict[str, Scene], questions: list[ToyQuestion], detector: Detector) -> dict[str, str]:
+    """Write both sides' photos and features, and return each image's new id. Untouched objects keep their noise."""
+    subjects, new_ids = {question.subject.id for question in questions if question.subject}, {}
+    (root / REDRAWN_PHOTOS).mkdir(exist_ok=True)
+    with (root / REDRAWN_FEATURES).open("w") as regions:
+        for image_id, scene in scenes.items():
+            other = redrawn(scene, subjects, np.random.default_rng([0, int(image_id)]))
+            new_ids[image_id] = other.image_id
+            for side in (scene, other):
+                print(
+                    _tsv_row(side.image_id, *detector.regions(side, np.random.default_rng([1, int(image_id)]))),
+                    file=regions,
+                )
+                render(side).save(root / REDRAWN_PHOTOS / f"{side.image_id}.jpg", quality=92)
+    return new_ids
 
 
 def _tsv_row(image_id: str, features: np.ndarray, boxes: np.ndarray) -> str:
@@ -75,6 +112,11 @@ def _write_questions(paths: list[Path], questions: list[ToyQuestion]) -> None:
     if len(paths) == 1:
         write_json(paths[0], {question.id: gqa_record(question) for question in questions}, None)
         return
+    records = [vqa_records(question) for question in questions]
+    if paths[0].name.startswith("vqacp"):  # bare lists
+        write_json(paths[0], [asked for asked, _ in records], None)
+        write_json(paths[1], [annotation for _, annotation in records], None)
+        return
     header = {
         "info": {"description": "compvqa's toy world: synthetic data"},
         "license": {"name": "Apache-2.0"},
@@ -82,6 +124,5 @@ def _write_questions(paths: list[Path], questions: list[ToyQuestion]) -> None:
         "data_type": "mscoco",
         "data_subtype": "toy",
     }
-    records = [vqa_records(question) for question in questions]
     write_json(paths[0], {**header, "questions": [asked for asked, _ in records]}, None)
     write_json(paths[1], {**header, "annotations": [annotation for _, annotation in records]}, None)

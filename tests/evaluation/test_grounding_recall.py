@@ -56,7 +56,7 @@ def test_a_model_that_knows_the_boxes_has_full_recall(name):
     [
         ("gqa-mini", "val_balanced*", read_gqa, None),
         ("gqa-scenes", "val_questions.json", read_gqa, "man"),
-        ("vqa2-mini", "v2*train2014*", read_vqa, "person"),
+        ("vqa2-mini", "v2*train2014*", read_vqa, "giraffes"),
     ],
 )
 def test_real_boxes_are_used_where_present(samples, folder, files, read, expected):

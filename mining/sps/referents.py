@@ -1,0 +1,169 @@
+"""Referent pairs: an object's name gives way to its hypernym and a relation that singles it out."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from compvqa.mining.sps.english import plural, same_noun
+from compvqa.mining.sps.pairs import Pair
+from compvqa.sources.concept_words import singular, words_of
+from compvqa.sources.object_boxes import Objects, Thing
+from compvqa.sources.questions import Question, text_field
+from compvqa.sources.tabular import table_rows
+from compvqa.sources.wordnet import WordNet
+
+# A WordNet ancestor, and what to call its members. The direct hypernym is too often obscure ("canine").
+_CATEGORIES = {
+    "person": "person",
+    "animal": "animal",
+    "edible fruit": "fruit",
+    "vegetable": "vegetable",
+    "beverage": "drink",
+    "food": "food item",
+    "furniture": "piece of furniture",
+    "clothing": "item of clothing",
+    "footwear": "item of footwear",
+    "vehicle": "vehicle",
+    "public transport": "vehicle",
+    "home appliance": "appliance",
+    "electronic equipment": "device",
+    "kitchen utensil": "utensil",
+    "cutlery": "utensil",
+    "plaything": "toy",
+    "building": "structure",
+    "barrier": "structure",
+    "container": "container",
+    "vascular plant": "plant",
+}
+_PHYSICAL = {3, 5, 6, 8, 13, 17, 18, 20, 27}  # WordNet's files of animals, artefacts, food, people, plants, ...
+# Model-labelled: names whose commonest sense in WordNet is not the one in photos. None leaves a name alone.
+_OVERRIDES: dict[str, str | None] = {
+    **dict.fromkeys(("apple", "banana", "orange", "lemon", "pear", "grape", "strawberry", "pineapple"), "fruit"),
+    **dict.fromkeys(("broccoli", "carrot", "onion", "pepper", "lettuce", "cucumber", "mushroom"), "vegetable"),
+    **dict.fromkeys(("cake", "hot dog", "egg", "sandwich"), "food item"),
+    **dict.fromkeys(("laptop", "computer", "keyboard", "monitor", "television", "speaker", "printer"), "device"),
+    **dict.fromkeys(
+        (
+            "mouse",
+            "glass",
+            "glasses",
+            "chicken",
+            "fish",
+            "bat",
+            "pitcher",
+            "fan",
+            "back",
+            "top",
+            "door",
+            "grass",
+            "skateboard",
+        ),
+        None,
+    ),
+    **dict.fromkeys(("man", "woman", "boy", "girl", "guy", "lady", "batter", "catcher"), "person"),
+    "pot": "container",
+}
+# Nothing is beside what is all around it, and a body part is a landmark only for its owner.
+_NO_SIDES = re.compile(
+    r"\b(?:ground|floor|grass|sky|field|water|wall|dirt|gravel|sand|snow|fur|hair|head|neck|face|air|tail)$"
+)
+_PREPOSITION = (
+    "on|in|at|of|to|by|with|near|under|above|below|behind|beside|next|inside|outside|over|around|atop|underneath"
+)
+_MODIFIER_FOLLOWS = re.compile(rf" (?:that|which|who|and|or|(?:{_PREPOSITION}) (?!of\?|to\?|front of\?|top of\?))|['-]")
+_AFTER_A_VERB = re.compile(r"\b(?:is|are|does|do|was|were) $", re.IGNORECASE)
+
+
+def read_hypernyms(path: Path) -> dict[str, str | None]:
+    """A table with the columns name and hypernym. An empty hypernym leaves that name alone."""
+    rows = table_rows(path, {"name": ["name"], "hypernym": ["hypernym"]}, ["name", "hypernym"])
+    return {text_field(row, place, "name").lower(): row["hypernym"] or None for place, row in rows}
+
+
+class ReferentSubstitutions:
+    def __init__(self, wordnet: WordNet, scenes: Objects, overrides: Mapping[str, str | None] | None = None) -> None:
+        self._wordnet, self._scenes, self._overrides = wordnet, scenes, {**_OVERRIDES, **(overrides or {})}
+        self.hypernym = cache(self._hypernym)
+
+    def pairs(self, questions: Iterable[Question]) -> Iterator[Pair]:
+        for question in questions:
+            if text := next(self._rewritings(question, self._scenes.get(question.image_id, {})), None):
+                yield Pair(question, replace(question, text=text))
+
+    def _rewritings(self, question: Question, things: dict[str, Thing]) -> Iterator[str]:
+        for subject in things.values():
+            span, hypernym = self._replaceable(question.text, subject.name, things), self.hypernym(subject.name)
+            if not (span and hypernym and _is_unique(subject, things)):  # rule 1
+                continue
+            for relation, key in subject.relations:
+                landmark = things.get(key)
+                if landmark and _is_unique(landmark, things) and self._singles_out(subject, relation, key, things):
+                    phrase = f"{self._in_number(hypernym, subject.name)} {relation} the {landmark.name}"
+                    if not _gives_away(question, hypernym, relation, landmark.name):
+                        yield question.text[: span[0]] + phrase + question.text[span[1] :]
+
+    def _replaceable(self, text: str, name: str, things: dict[str, Thing]) -> tuple[int, int] | None:
+        """Where "the <name>" stands as a whole noun phrase, so that a longer one can take its place."""
+        found = list(re.finditer(rf"\b{re.escape(name)}\b", text)) if name in text else []
+        if len(found) != 1 or not text[: found[0].start()].lower().endswith("the "):
+            return None
+        before, after = text[: found[0].start() - 4], text[found[0].end() :]
+        compound = " ".join([name, *words_of(after)[:1]])
+        if compound != name and (
+            self._wordnet.senses(compound, ("noun",)) or compound in (t.name for t in things.values())
+        ):
+            return None
+        if _AFTER_A_VERB.search(before):  # the subject: what follows is its predicate, unless it is a modifier
+            return None if _MODIFIER_FOLLOWS.match(after) else found[0].span()
+        return found[0].span() if after.strip() == "?" else None
+
+    def _singles_out(self, subject: Thing, relation: str, key: str, things: dict[str, Thing]) -> bool:
+        """Rule 2: one relation ties the two, and nothing that the hypernym also fits has it."""
+        if [name for name, target in subject.relations if target == key] != [relation] or relation in ("of", "with"):
+            return False
+        hypernym, landmark = self.hypernym(subject.name), things[key]
+        if ("left" in relation or "right" in relation) and _NO_SIDES.search(landmark.name):
+            return False
+        rivals = (thing for thing in things.values() if thing is not subject and thing is not landmark)
+        alike = (thing for thing in rivals if hypernym in (self.hypernym(thing.name), self._base(thing.name)))
+        return not any((relation, key) in thing.relations or _lies(thing, relation, landmark) for thing in alike)
+
+    def _base(self, name: str) -> str:
+        """The singular."""
+        lemmas = [lemma for lemma in self._wordnet.lemmas(name, "noun") if lemma != name and not name.endswith("ss")]
+        return lemmas[0] if lemmas else singular(name)
+
+    def _in_number(self, hypernym: str, name: str) -> str:
+        return plural(hypernym) if self._base(name) != name or name.endswith(("pants", "clothes")) else hypernym
+
+    def _hypernym(self, name: str) -> str | None:
+        for form in (name, self._base(name)):
+            if form in self._overrides:
+                return self._overrides[form]
+        sense = next((each for each in self._wordnet.senses(name, ("noun",)) if each.lexical_file in _PHYSICAL), None)
+        ancestors = self._wordnet.ancestors(sense) if sense else []
+        found = next((_CATEGORIES[each.words[0]] for each in ancestors if each.words[0] in _CATEGORIES), None)
+        return None if found is None or self._base(name) in words_of(found) else found
+
+
+def _is_unique(thing: Thing, things: dict[str, Thing]) -> bool:
+    """Rules 1 and 3. A "shirt" is not unique beside "shirts" or a "dress shirt"."""
+    head = thing.name.rpartition(" ")[2]
+    return sum(same_noun(head, other.name.rpartition(" ")[2]) for other in things.values()) == 1
+
+
+def _lies(thing: Thing, relation: str, landmark: Thing) -> bool:
+    """Scene graphs omit most left and right relations, so the boxes are asked."""
+    offset = thing.box[0] + thing.box[2] - landmark.box[0] - landmark.box[2]
+    return ("left" in relation and offset < 0) or ("right" in relation and offset > 0)
+
+
+def _gives_away(question: Question, hypernym: str, relation: str, landmark: str) -> bool:
+    """Whether the new words state the answer, or speak of what the question asks about."""
+    asked = words_of(question.text)
+    answers = [word for answer in question.answers for word in words_of(answer)]
+    content = [word for word in words_of(f"{hypernym} {relation} {landmark}") if word not in ("the", "of", "to")]
+    asks_for_a_place = {"side", "left", "right", "where", "top", "bottom"}.intersection(asked)
+    return bool(asks_for_a_place) or any(same_noun(new, old) for new in content for old in (*asked, *answers))
