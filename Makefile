@@ -3,12 +3,13 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PACKAGES := callbacks datamodules evaluation experiments lightning_modules mining sources
 
-.PHONY: help setup demo data exp test lint bench
+.PHONY: help setup demo data exp sweep test lint bench
 
 help:
 	@echo 'make demo                          train and compare three small models on the toy world'
 	@echo 'make data NAME=gqa                 download a data set'
 	@echo 'make exp NAME=... ARGS="k=v ..."   train an experiment, or resume it'
+	@echo 'make sweep NAME=... ARGS="k=v"     train an ablation over seeds, and compare it'
 	@echo 'make test, make lint, make bench   tests; ruff and mypy; benchmarks'
 	@echo 'make setup                         only create .venv and install'
 
@@ -27,6 +28,9 @@ data: setup
 
 exp: setup
 	$(BIN)/compvqa train $(or $(NAME),$(error Name an experiment: make exp NAME=gqa_lxmert_sups)) $(ARGS)
+
+sweep: setup
+	$(BIN)/compvqa sweep $(or $(NAME),$(error Name a sweep: make sweep NAME=sups_ablation)) $(ARGS)
 
 test: setup
 	$(BIN)/pytest $(ARGS)

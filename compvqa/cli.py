@@ -52,9 +52,9 @@ def _experiment(options: Namespace) -> Any:
 def _list(options: Namespace) -> None:
     from compvqa.experiment_files import headline, shipped
 
-    width = max(map(len, shipped()))
-    for name, path in shipped().items():
-        print(f"{name:{width}}  {headline(path)}")
+    listed = shipped() | shipped("sweeps")
+    for name, path in listed.items():
+        print(f"{name:{max(map(len, listed))}}  {headline(path)}")
 
 
 def _config(options: Namespace) -> None:
@@ -145,6 +145,33 @@ def _show(run: Any) -> None:
         print(f"{describe_metrics(run.metrics())}\nResults are in {run.path}")
 
 
+def _ask(options: Namespace) -> None:
+    from compvqa.asking import ask
+
+    for answer, score in ask(options.run, options.image, options.question):
+        print(answer if score is None else f"{answer}\t{score:.3f}")
+
+
+def _sweep(options: Namespace) -> int:
+    from compvqa.sweeps import load_sweep, run_sweep
+
+    sweep = load_sweep(options.name, options.overrides)
+    if options.dry_run:
+        print(*(sweep.folder / place for place in sweep.jobs), sep="\n")
+        return 0
+    report, failed = run_sweep(sweep)
+    print(report)
+    if failed:
+        print(f"compvqa: {len(failed)} runs failed, and the same command retries: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+def _compare(options: Namespace) -> None:
+    from compvqa.comparing import compare_folders
+
+    print(compare_folders(options.runs, options.out))
+
+
 def _holdouts(options: Namespace) -> None:
     experiment = _experiment(options)
     from compvqa.evaluation.text_tables import text_table
@@ -187,6 +214,9 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "prepare": _prepare,
     "train": _train,
     "eval": _eval,
+    "ask": _ask,
+    "sweep": _sweep,
+    "compare": _compare,
     "holdouts": _holdouts,
     "demo": _demo,
     "score": _score,

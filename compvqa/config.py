@@ -1,8 +1,7 @@
 """An experiment: its composed config, checked and complete, with the classes that it names."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from compvqa.lightning_modules import Backbone, BackboneSettings, Regulariser
 from compvqa.lightning_modules.optimisation import OptimiserSettings
 from compvqa.mining import MiningStep
 from compvqa.plugins import find_class
+from compvqa.setting_keys import essential, flatten
 from compvqa.slurm_script import ClusterSettings
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError
@@ -25,19 +25,10 @@ from compvqa.sources.settings import Settings, Text
 from compvqa.trainer_settings import TrainerSettings
 from compvqa.validation import validated
 
-# How a run is carried out, as opposed to what it computes. These may change when it resumes.
-_OPERATIONAL = """
-    run_dir allow_code_change cluster cluster.* wandb.* checkpoint.every_n_steps
-    data.features.stage_to data.num_workers data.micro_batch_size data.eval_batch_size
-    data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size
-    trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
-    trainer.benchmark trainer.inference_mode trainer.detect_anomaly trainer.profiler
-    trainer.log_every_n_steps trainer.enable_*
-"""
-
 
 class Config(Settings):
     name: Text
+    variant: Text | None = None  # its row in a comparison, if not its name
     preset: str | None = None
     seed: NonNegativeInt = 0
     run_dir: Text | None = None
@@ -139,17 +130,3 @@ def _plugin(kind: str, section: str, name: str, block: Mapping[str, Any]) -> tup
     block = {**block, "type": block.get("type") or name}
     found = find_class(kind, block["type"], f"{section}.{name}")
     return found, validated(found.settings_type, block, f"{section}.{name}")
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping) and value:
-            yield from flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
-
-
-def essential(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that decide a run's result."""
-    patterns = _OPERATIONAL.split()
-    return {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in patterns)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from compvqa.config import Experiment, check_experiment, essential
+from compvqa.config import Experiment, check_experiment
 from compvqa.datamodules import VqaDataModule
 from compvqa.experiment_files import parse_overrides
 from compvqa.lightning_modules import Backbone, Blueprint, VqaModule
@@ -23,6 +23,7 @@ from compvqa.preparation import (
 )
 from compvqa.results import EvaluationProgress, run_model, write_results
 from compvqa.run_folder import RunFolder
+from compvqa.setting_keys import essential
 from compvqa.sources.answers import answers_digest
 from compvqa.sources.cache import digest
 from compvqa.sources.corpus import Corpus, open_corpus

@@ -11,13 +11,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from compvqa.config import Experiment, essential, load_experiment
+from compvqa.config import Experiment, load_experiment
 from compvqa.provenance import code_hashes, environment
+from compvqa.setting_keys import RUN_FORMAT_VERSION, essential
 from compvqa.sources.atomic import read_json, remove_leftovers, write_json, write_text
 from compvqa.sources.cache import check_format
 from compvqa.sources.errors import UserError, some_of
 
-FORMAT_VERSION = 1
 # Fingerprints guard the data wherever it lies, and a run's length is compared in steps.
 _MAY_CHANGE = ("name", "data.root", "trainer.max_steps", "trainer.max_epochs")
 _LOCK_PATIENCE_SECONDS = 10  # a killed job's loader workers take a moment to go
@@ -45,7 +45,7 @@ class RunFolder:
         if not self.exists:
             return {}
         manifest = read_json(self.path / "run.json")
-        check_format(manifest.get("format_version"), FORMAT_VERSION, self.path / "run.json")
+        check_format(manifest.get("format_version"), RUN_FORMAT_VERSION, self.path / "run.json")
         return manifest
 
     def update(self, **facts: Any) -> None:
@@ -126,7 +126,7 @@ class RunFolder:
             ]
         write_text(self.path / "config.yaml", experiment.to_yaml())
         self.update(
-            format_version=FORMAT_VERSION,
+            format_version=RUN_FORMAT_VERSION,
             id=before["id"] if self.last.exists() else uuid.uuid4().hex[:12],
             finished=False,
             **facts,

@@ -10,7 +10,7 @@ from compvqa.sources.errors import UserError
 from compvqa.sources.questions import Question
 
 Scorer = Callable[[Question, str], float]
-_CREDIT: dict[str, Callable[[float], float]] = {"above_zero": lambda x: x > 0, "full": lambda x: x == 1, "soft": float}
+CREDIT: dict[str, Callable[[float], float]] = {"above_zero": lambda x: x > 0, "full": lambda x: x == 1, "soft": float}
 
 
 def score_sps(
@@ -38,7 +38,7 @@ def score_sps(
                 f"'{first.main_answer}' in A, and that to {second.id} is '{second.main_answer}' in B."
             )
     scores_a, scores_b = ([score(*pair) for pair in side] for side in (a, b))
-    both = sum(map(_CREDIT[correct], map(min, scores_a, scores_b)))
+    both = sum(map(CREDIT[correct], map(min, scores_a, scores_b)))
     acc1, acc2 = 100 * sum(scores_a) / len(a), 100 * sum(scores_b) / len(b)
     return {
         "accuracy": (acc1 + acc2) / 2,

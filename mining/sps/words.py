@@ -15,7 +15,7 @@ from compvqa.sources.wordnet import Synset, WordNet
 _KEPT = """
     also anybody anyone anything artwork athlete bedroom behind between biker both chubby clothes deer does donut
     doorway either else fluffy has her him his how into its maybe neither nor not onto sleepy someone somebody
-    something than that the their them there these they this those toward towards upon was what where which who
+    something sunny than that the their them there these they this those toward towards upon was what where which who
     whose why with without
 """
 

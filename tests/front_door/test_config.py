@@ -23,6 +23,7 @@ def test_no_shipped_yaml_escapes_that_check():
         *parts,
         *shipped("presets").values(),
         *shipped("clusters").values(),
+        *shipped("sweeps").values(),
     }
 
 

@@ -1,0 +1,63 @@
+"""`compvqa ask`: one question to a finished run."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from compvqa.config import Experiment
+from compvqa.datamodules import Regions
+from compvqa.evaluating import restored_backbone
+from compvqa.lightning_modules import ClassifierBackbone
+from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
+from compvqa.mining.feature_extraction import extractor_name, load_extractor
+from compvqa.preparation import check_features, photo_extractor
+from compvqa.run_folder import RunFolder
+from compvqa.sources.corpus import open_corpus
+from compvqa.sources.errors import UserError
+from compvqa.sources.inputs import data_root
+from compvqa.sources.photos import load_photo
+from compvqa.sources.questions import image_key
+
+
+@torch.no_grad()
+def ask(path: Path, image: str, question: str, top: int = 5) -> list[tuple[str, float | None]]:
+    """The best answers with their sigmoid scores, or a generative backbone's one answer without a score.
+
+    Args:
+        image: a photo, if the run extracted its own features; or an image id from its feature store.
+    """
+    run = RunFolder(Path(path))
+    if not (run.finished and run.last.exists()):
+        raise UserError(f"{path} is not a finished training run.")
+    experiment = run.experiment()
+    checkpoint = read_checkpoint(run.checkpoints / f"{experiment.reported_checkpoint}.ckpt")
+    backbone = restored_backbone(checkpoint).eval()
+    backbone.look_up_words([question], data_root(experiment.config.data))
+    features, boxes = (torch.tensor(x).float()[None] for x in _regions(experiment, checkpoint[SECTION], image))
+    fused = backbone(backbone.tokeniser([question]), Regions(features, boxes, torch.ones(boxes.shape[:2]).bool()))
+    if not isinstance(backbone, ClassifierBackbone):
+        return [(backbone.answer(fused)[0], None)]
+    logits = backbone.logits(fused)[0]
+    best = logits.argsort(descending=True)[:top].tolist()
+    return [(backbone.blueprint.answers[index], float(logits[index].sigmoid())) for index in best]
+
+
+def _regions(experiment: Experiment, saved: dict[str, Any], image: str) -> tuple[np.ndarray, np.ndarray]:
+    data, extractor = experiment.config.data, saved["features"]["extractor"]
+    if extractor == extractor_name(data.features.from_photos) and Path(image).is_file():
+        return load_extractor(data.features.from_photos, "cpu")([load_photo(Path(image))])[0]
+    corpus = open_corpus(
+        data, training=False, answers=saved["blueprint"]["answers"], extract=photo_extractor(experiment)
+    )
+    check_features(saved["features"], corpus, "The run")
+    # A file elsewhere may share a name with a stored image and show something else.
+    is_foreign = Path(image).is_file() and not Path(image).resolve().is_relative_to(corpus.root.resolve())
+    (row,) = corpus.store.rows_of(np.array([image_key(Path(image).stem)]))
+    if row < 0 or is_foreign:
+        reason = "cannot be computed from a photo here" if Path(image).is_file() else f"include no image '{image}'"
+        raise UserError(
+            f"This run's features ({extractor}) {reason}. Give an image id, such as {corpus.store.image_ids[0]}."
+        )
+    return corpus.store.regions(row)

@@ -1,0 +1,31 @@
+"""Settings as flat keys, and which of them decide a run's result. Imports no torch."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+RUN_FORMAT_VERSION = 1
+
+# How a run is carried out, as opposed to what it computes. These may change when it resumes.
+_OPERATIONAL = """
+    run_dir variant allow_code_change cluster cluster.* wandb.* checkpoint.every_n_steps
+    data.features.stage_to data.num_workers data.micro_batch_size data.eval_batch_size
+    data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size
+    trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
+    trainer.benchmark trainer.inference_mode trainer.detect_anomaly trainer.profiler
+    trainer.log_every_n_steps trainer.enable_*
+"""
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def essential(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that decide a run's result."""
+    patterns = _OPERATIONAL.split()
+    return {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in patterns)}

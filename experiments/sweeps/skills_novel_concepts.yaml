@@ -1,0 +1,21 @@
+# Sweep: Table 2 of the skills paper: ten novel concepts.
+#   make sweep NAME=skills_novel_concepts
+experiment: vqa2_base_skills_concepts
+holdouts:
+  - lamp
+  - fruit
+  - fridge
+  - surfer
+  - flag
+  - skateboarder
+  - oven
+  - sheep
+  - banana
+  - zebra
+variants:
+  Base: [regularisers.grounding=null, regularisers.skill=null]
+  Base + both: []
+
+presets:
+  toy:
+    holdouts: [sofa, sheep]

@@ -1,0 +1,15 @@
+# Sweep: as Table 4 of the skills paper: CCC against random references, on three novel concepts.
+#   make sweep NAME=skills_references
+experiment: vqa2_base_skills_concepts
+holdouts:
+  - fruit
+  - skateboarder
+  - oven
+variants:
+  Base: [regularisers.grounding=null, regularisers.skill=null]
+  random references: [mining.ccc_references.selection=random]
+  CCC references: []
+
+presets:
+  toy:
+    holdouts: [sofa]
