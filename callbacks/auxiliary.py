@@ -10,6 +10,10 @@ class AuxiliaryLossSettings(RegulariserSettings):
     weight: NonNegativeFloat = 1 / 64
 
 
+class ReferenceLossSettings(AuxiliaryLossSettings):
+    shuffled: bool = False  # a control: every target gets the references of a random other
+
+
 class AuxiliaryRegulariser(Regulariser):
     auxiliary = True
     settings: AuxiliaryLossSettings

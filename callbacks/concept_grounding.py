@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compvqa.callbacks.auxiliary import AuxiliaryLossSettings, AuxiliaryRegulariser
+from compvqa.callbacks.auxiliary import AuxiliaryRegulariser, ReferenceLossSettings
 from compvqa.datamodules import Draws, Loader, Regions, Step, Tokeniser, Tokens
 from compvqa.lightning_modules import Backbone, TaskPass, Term
 from compvqa.sources.cache import Artefact
@@ -54,9 +54,15 @@ class GroundingDraws:
     """Targets are uniform over the mentions that the tokeniser keeps and that have all three references."""
 
     def __init__(
-        self, name: str, corpus: Corpus, mentions: Mentions, references: Artefact, tokeniser: Tokeniser
+        self,
+        name: str,
+        corpus: Corpus,
+        mentions: Mentions,
+        references: Artefact,
+        tokeniser: Tokeniser,
+        shuffled: bool = False,
     ) -> None:
-        self._name, self._mentions, self._references = name, mentions, references
+        self._name, self._mentions, self._references, self._shuffled = name, mentions, references, shuffled
         texts, text_of_row = corpus.train.distinct_texts()
         kept = np.array([tokeniser.kept_characters(text) for text in progress(texts, "locating concepts")])
         self._visible = np.append(mentions.first_spans()[:, 1] <= kept[text_of_row[mentions.row]], False)  # [-1] pads
@@ -75,7 +81,8 @@ class GroundingDraws:
         """This share's mentions [B, 2] (target, positive) and negative rows [B, 2]."""
         rng, arrays = step.rng(self._name), self._references.array
         chosen = rng.choice(self._usable, len(step.rows))
-        positives, negatives = arrays("positives")[chosen], arrays("negatives")[chosen]
+        owners = rng.choice(self._usable, len(chosen)) if self._shuffled else chosen
+        positives, negatives = arrays("positives")[owners], arrays("negatives")[owners]
         positive = _one_of(positives, self._visible[positives], rng)
         pairs = np.column_stack([arrays("targets")[chosen], positive])
         return pairs[step.own], _one_of(negatives, negatives >= 0, rng)[step.own]
@@ -101,7 +108,8 @@ def _one_of(candidates: np.ndarray, valid: np.ndarray, rng: np.random.Generator)
 
 
 class ConceptGrounding(AuxiliaryRegulariser):
-    settings_type = AuxiliaryLossSettings
+    settings_type = ReferenceLossSettings
+    settings: ReferenceLossSettings
 
     def mining_steps(self) -> tuple[str, ...]:
         return ("concepts", "ccc_references")
@@ -110,9 +118,8 @@ class ConceptGrounding(AuxiliaryRegulariser):
         return nn.Linear(backbone.width, backbone.width)  # equation 4
 
     def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
-        return GroundingDraws(
-            self.name, corpus, Mentions(mined["concepts"]), mined["ccc_references"], backbone.tokeniser
-        )
+        mentions, references = Mentions(mined["concepts"]), mined["ccc_references"]
+        return GroundingDraws(self.name, corpus, mentions, references, backbone.tokeniser, self.settings.shuffled)
 
     def losses(
         self, backbone: Backbone, heads: nn.Module, drawn: GroundingBatch, task: TaskPass | None

@@ -3,17 +3,24 @@
 import json
 import netrc
 import os
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlparse
 
 from lightning.pytorch.loggers import Logger
 
+from compvqa.evaluation.example_pictures import read_examples, thumbnail_with_grounding
 from compvqa.sources.atomic import write_text
 from compvqa.sources.errors import first_line
 from compvqa.sources.progress import notice
 from compvqa.sources.settings import Settings, Text
+
+_EXAMPLE_COLUMNS = ("id", "text", "truth", "prediction", "score")
+_EXAMPLES_PER_SPLIT = 24
+_PATIENCE_SECONDS = 30
 
 
 class WandbSettings(Settings):
@@ -74,6 +81,8 @@ class RunLogger(Logger):
                 return
             except Exception as error:  # no failure of W&B may cost a run
                 notice(f"W&B could not start in {attempt} mode ({first_line(error)}). Training goes on.")
+                with suppress(Exception):  # the failed attempt still holds the run's id
+                    sys.modules["wandb"].teardown(exit_code=1)
 
     def _open_wandb(self, settings: WandbSettings, mode: Any, run_id: str, config: Mapping[str, Any]) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -92,7 +101,13 @@ class RunLogger(Logger):
             tags=settings.tags,
             config=dict(config),
             reinit="create_new",
-            settings=wandb.Settings(silent=mode != "online", console="off", init_timeout=30),
+            settings=wandb.Settings(
+                silent=mode != "online",
+                console="off",
+                init_timeout=_PATIENCE_SECONDS,
+                login_timeout=_PATIENCE_SECONDS,
+                finish_timeout=4 * _PATIENCE_SECONDS,
+            ),
         )
         # A resumed run repeats steps, which W&B's own counter would drop.
         run.define_metric("*", step_metric="step")
@@ -111,6 +126,21 @@ class RunLogger(Logger):
 
     def log_results(self, results: Mapping[str, Any]) -> None:
         self._tell_wandb(lambda run: run.summary.update(dict(results)))
+
+    def log_examples(self, splits: Sequence[str]) -> None:
+        """The run folder's sampled examples, as one table."""
+
+        def send(run: Any) -> None:
+            import wandb
+
+            table = wandb.Table(columns=["split", "photo", *_EXAMPLE_COLUMNS])
+            for split in splits:
+                for example in read_examples(self._folder, split)[:_EXAMPLES_PER_SPLIT]:
+                    photo = example["thumbnail"] and wandb.Image(thumbnail_with_grounding(example), file_type="jpg")
+                    table.add_data(split, photo, *(example[name] for name in _EXAMPLE_COLUMNS))
+            run.log({"step": self._current_step(), "examples": table})
+
+        self._tell_wandb(send)
 
     def close(self, succeeded: bool) -> None:
         self._tell_wandb(lambda run: run.finish(exit_code=0 if succeeded else 1))

@@ -12,7 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compvqa.callbacks.auxiliary import AuxiliaryLossSettings, AuxiliaryRegulariser
+from compvqa.callbacks.auxiliary import AuxiliaryRegulariser, ReferenceLossSettings
 from compvqa.datamodules import Draws, Loader, Step
 from compvqa.datamodules.batches import Samples
 from compvqa.lightning_modules import Backbone, TaskPass, Term
@@ -32,7 +32,7 @@ def skill_loss(target: Tensor, references: Tensor, temperature: float) -> Tensor
     return -scores.log_softmax(dim=1)[:, 0]
 
 
-class SkillMatchingSettings(AuxiliaryLossSettings):
+class SkillMatchingSettings(ReferenceLossSettings):
     temperature: PositiveFloat = 0.5
     negatives: PositiveInt = 2
 
@@ -44,6 +44,7 @@ class SkillDraws:
     name: str
     references: Artefact
     negatives: int
+    shuffled: bool = False
 
     def __post_init__(self) -> None:
         positives, negatives = self.references.array("positives"), self.references.array("negatives")
@@ -55,9 +56,10 @@ class SkillDraws:
     def __call__(self, step: Step, load: Loader) -> Samples:
         rng = step.rng(self.name)
         targets = rng.choice(self._usable, len(step.rows))
+        owners = rng.choice(self._usable, len(targets)) if self.shuffled else targets
         groups = [targets[:, None]]
         for name, count in (("positives", 1), ("negatives", self.negatives)):
-            candidates = self.references.array(name)[targets]
+            candidates = self.references.array(name)[owners]
             order = (rng.random(candidates.shape) + (candidates < 0)).argsort(axis=1)
             groups.append(np.take_along_axis(candidates, order[:, :count], axis=1))
         return load.samples(np.hstack(groups)[step.own].ravel())
@@ -75,7 +77,7 @@ class SkillMatching(AuxiliaryRegulariser):
         return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))  # equation 6
 
     def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
-        return SkillDraws(self.name, mined["skill_references"], self.settings.negatives)
+        return SkillDraws(self.name, mined["skill_references"], self.settings.negatives, self.settings.shuffled)
 
     def losses(self, backbone: Backbone, heads: nn.Module, drawn: Samples, task: TaskPass | None) -> dict[str, Term]:
         words, mask = backbone(drawn.questions, drawn.images).words, drawn.questions.word_mask[..., None]

@@ -25,6 +25,7 @@ class SupsSettings(RegulariserSettings):
     lambda_v: NonNegativeFloat = 0.5
     lambda_c: NonNegativeFloat = 1.0
     alignment: Literal["position", "token"] = "position"
+    shuffled: bool = False  # a control: every row gets the support set of a random other
 
 
 class Sups(Regulariser):
@@ -60,6 +61,7 @@ class Sups(Regulariser):
             sets.get("question_supports"),
             sets.get("image_supports"),
             negatives=self.settings.variant != "da",
+            shuffled=self.settings.shuffled,
         )
 
     def losses(self, backbone: Backbone, heads: None, drawn: dict[str, Pool], task: TaskPass | None) -> dict[str, Term]:

@@ -29,6 +29,7 @@ class SupportDraws:
     Attributes:
         k_q, k_v: 0 leaves the modality out.
         negatives: also draw each row a negative from the global batch.
+        shuffled: take the set of a random item in place of the row's own.
     """
 
     name: str
@@ -37,6 +38,7 @@ class SupportDraws:
     questions: Artefact | None
     images: Artefact | None
     negatives: bool
+    shuffled: bool = False
 
     def __getstate__(self) -> dict[str, Any]:  # a spawned worker maps the files again
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -61,7 +63,7 @@ class SupportDraws:
             rng, texts = step.rng(f"{self.name} questions"), load.texts(step.rows)
             if self.questions:
                 text_of_row, sets, strings = self._question_sets
-                chosen = _sample(sets[text_of_row[step.rows]], self.k_q, rng)[step.own]
+                chosen = _sample(self._sets_of(text_of_row[step.rows], sets, rng), self.k_q, rng)[step.own]
                 supports = [[strings[index] for index in row] for row in chosen]
             else:
                 supports = [[texts[i] for i in row] for row in _batch_mates(len(texts), self.k_q, rng)[step.own]]
@@ -69,11 +71,14 @@ class SupportDraws:
         if self.k_v:
             rng, images = step.rng(f"{self.name} images"), load.images_of(step.rows)
             if self.images:
-                chosen = _sample(self._image_sets[images], self.k_v, rng)
+                chosen = _sample(self._sets_of(images, self._image_sets, rng), self.k_v, rng)
             else:
                 chosen = images[_batch_mates(len(images), self.k_v, rng)]
             pools["image"] = self._pool(images.tolist(), chosen[step.own].tolist(), step, rng, load.regions)
         return pools
+
+    def _sets_of(self, items: np.ndarray, sets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return sets[rng.integers(len(sets), size=len(items)) if self.shuffled else items]
 
     def _pool(
         self,

@@ -5,15 +5,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from compvqa.config import Experiment
 from compvqa.datamodules import Regions
 from compvqa.evaluating import restored_backbone
+from compvqa.evaluation.example_pictures import with_boxes
+from compvqa.grounding import ground_words
 from compvqa.lightning_modules import ClassifierBackbone
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
 from compvqa.mining.feature_extraction import extractor_name, load_extractor
 from compvqa.preparation import check_features, photo_extractor
+from compvqa.results import mined_concepts
 from compvqa.run_folder import RunFolder
+from compvqa.sources.atomic import atomic_file
+from compvqa.sources.content_words import ConceptSpans
 from compvqa.sources.corpus import open_corpus
 from compvqa.sources.errors import UserError
 from compvqa.sources.inputs import data_root
@@ -22,11 +28,14 @@ from compvqa.sources.questions import image_key
 
 
 @torch.no_grad()
-def ask(path: Path, image: str, question: str, top: int = 5) -> list[tuple[str, float | None]]:
+def ask(
+    path: Path, image: str, question: str, top: int = 5, save: Path | None = None
+) -> list[tuple[str, float | None]]:
     """The best answers with their sigmoid scores, or a generative backbone's one answer without a score.
 
     Args:
         image: a photo, if the run extracted its own features; or an image id from its feature store.
+        save: where to write the photo, with the region that each concept word is grounded in.
     """
     run = RunFolder(Path(path))
     if not (run.finished and run.last.exists()):
@@ -35,8 +44,15 @@ def ask(path: Path, image: str, question: str, top: int = 5) -> list[tuple[str, 
     checkpoint = read_checkpoint(run.checkpoints / f"{experiment.reported_checkpoint}.ckpt")
     backbone = restored_backbone(checkpoint).eval()
     backbone.look_up_words([question], data_root(experiment.config.data))
-    features, boxes = (torch.tensor(x).float()[None] for x in _regions(experiment, checkpoint[SECTION], image))
-    fused = backbone(backbone.tokeniser([question]), Regions(features, boxes, torch.ones(boxes.shape[:2]).bool()))
+    found, photo = _regions(experiment, checkpoint[SECTION], image)
+    features, boxes = (torch.tensor(part)[None] for part in found)
+    regions = Regions(features, boxes.float(), torch.ones(boxes.shape[:2]).bool())
+    if save:
+        if photo is None:
+            raise UserError(f"The data root has no photo of image {image} to draw on.")
+        spans = ConceptSpans(mined_concepts(run.manifest()["mining"]))(question)
+        _save(with_boxes(load_photo(photo), ground_words(backbone, [question], regions, [spans])[0]), Path(save), photo)
+    fused = backbone(backbone.tokeniser([question]), regions)
     if not isinstance(backbone, ClassifierBackbone):
         return [(backbone.answer(fused)[0], None)]
     logits = backbone.logits(fused)[0]
@@ -44,10 +60,21 @@ def ask(path: Path, image: str, question: str, top: int = 5) -> list[tuple[str, 
     return [(backbone.blueprint.answers[index], float(logits[index].sigmoid())) for index in best]
 
 
-def _regions(experiment: Experiment, saved: dict[str, Any], image: str) -> tuple[np.ndarray, np.ndarray]:
+def _save(picture: Image.Image, path: Path, original: Path) -> None:
+    kind = Image.registered_extensions().get(path.suffix.lower())
+    if kind not in Image.SAVE or path.resolve() == original.resolve():
+        raise UserError(f"Cannot save as {path}. Name a new .png or .jpg file.")
+    with atomic_file(path) as file:
+        picture.save(file, kind)
+
+
+def _regions(
+    experiment: Experiment, saved: dict[str, Any], image: str
+) -> tuple[tuple[np.ndarray, np.ndarray], Path | None]:
+    """The image's features and boxes, and its photo if there is one."""
     data, extractor = experiment.config.data, saved["features"]["extractor"]
     if extractor == extractor_name(data.features.from_photos) and Path(image).is_file():
-        return load_extractor(data.features.from_photos, "cpu")([load_photo(Path(image))])[0]
+        return load_extractor(data.features.from_photos, "cpu")([load_photo(Path(image))])[0], Path(image)
     corpus = open_corpus(
         data, training=False, answers=saved["blueprint"]["answers"], extract=photo_extractor(experiment)
     )
@@ -60,4 +87,4 @@ def _regions(experiment: Experiment, saved: dict[str, Any], image: str) -> tuple
         raise UserError(
             f"This run's features ({extractor}) {reason}. Give an image id, such as {corpus.store.image_ids[0]}."
         )
-    return corpus.store.regions(row)
+    return corpus.store.regions(row), corpus.photos().find(str(corpus.store.image_ids[row]))

@@ -148,22 +148,39 @@ def _show(run: Any) -> None:
 def _ask(options: Namespace) -> None:
     from compvqa.asking import ask
 
-    for answer, score in ask(options.run, options.image, options.question):
+    for answer, score in ask(options.run, options.image, options.question, options.top, options.save):
         print(answer if score is None else f"{answer}\t{score:.3f}")
 
 
 def _sweep(options: Namespace) -> int:
-    from compvqa.sweeps import load_sweep, run_sweep
+    from compvqa.submission import write_arrays
+    from compvqa.sweep_files import load_sweep
+    from compvqa.sweeps import run_sweep
 
     sweep = load_sweep(options.name, options.overrides)
     if options.dry_run:
         print(*(sweep.folder / place for place in sweep.jobs), sep="\n")
         return 0
-    report, failed = run_sweep(sweep)
+    if options.print_script:
+        print(*(script.read_text() for script in write_arrays(list(sweep.jobs.values()), sweep.folder)), sep="\n")
+        return 0
+    report, failed = run_sweep(sweep, options.here)
     print(report)
     if failed:
         print(f"compvqa: {len(failed)} runs failed, and the same command retries: {', '.join(failed)}", file=sys.stderr)
     return int(bool(failed))
+
+
+def _dashboard(options: Namespace) -> None:
+    from compvqa.callbacks.run_logger import has_wandb_account
+    from compvqa.evaluation.dashboard import build_dashboard, describe, upload
+    from compvqa.sweep_files import load_sweep
+
+    configs = [job.flat() for job in load_sweep(options.name, options.overrides).jobs.values()]
+    if not (options.dry_run or has_wandb_account()):  # wandb would prompt
+        raise UserError("There is no W&B account here. Run `wandb login`, or add --dry-run to see the dashboard.")
+    workspace = build_dashboard(configs, need_entity=not options.dry_run)
+    print(describe(workspace) if options.dry_run else upload(workspace))
 
 
 def _compare(options: Namespace) -> None:
@@ -216,6 +233,7 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "eval": _eval,
     "ask": _ask,
     "sweep": _sweep,
+    "dashboard": _dashboard,
     "compare": _compare,
     "holdouts": _holdouts,
     "demo": _demo,

@@ -21,7 +21,7 @@ from compvqa.preparation import (
     on_local_disk,
     photo_extractor,
 )
-from compvqa.results import EvaluationProgress, run_model, write_results
+from compvqa.results import EvaluationProgress, mined_concepts, run_model, write_results
 from compvqa.run_folder import RunFolder
 from compvqa.setting_keys import essential
 from compvqa.sources.answers import answers_digest
@@ -34,7 +34,7 @@ from compvqa.trainers import build_trainer
 # The checkpoint fixes these, so an override would be recorded and have no effect.
 _TRAINED = """
     seed preset backbone. regularisers. optimiser. mining. auxiliary.
-    data.answers. data.holdout data.concept_groups data.author_labels
+    data.answers. data.set_aside data.holdout data.concept_groups data.author_labels
 """
 _ONE_DEVICE = ("trainer.devices=1", "trainer.num_nodes=1", "trainer.accelerator=auto", "data.features.stage_to=null")
 
@@ -127,7 +127,8 @@ def _evaluate(
     with target.owned() if first_rank else nullcontext():
         look_up_words(backbone, corpus, {})
         module = VqaModule(backbone, corpus.store.identity, config.optimiser)
-        outputs = run_model(trainer, module, VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser))
+        data = VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser)
+        outputs = run_model(trainer, module, data, mined_concepts(mining))
         if first_rank:
             if not in_place:
                 target.begin(

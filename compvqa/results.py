@@ -11,10 +11,12 @@ from lightning import Callback, Trainer
 
 from compvqa.config import Experiment
 from compvqa.datamodules import VqaDataModule
-from compvqa.evaluation.grounding_recall import grounding_cases
+from compvqa.evaluation.grounding_recall import grounding_cases, grounding_recall
 from compvqa.evaluation.splits import question_scorer, score_all
-from compvqa.grounding import measure_grounding
-from compvqa.lightning_modules import VqaModule
+from compvqa.examples import sample_examples
+from compvqa.grounding import rank_cases
+from compvqa.lightning_modules import Backbone, VqaModule
+from compvqa.published import published_figures
 from compvqa.run_folder import RunFolder
 from compvqa.sources.atomic import atomic_file, write_json, write_text
 from compvqa.sources.concept_words import ConceptMatcher
@@ -34,6 +36,7 @@ _RECORD = pa.schema(
         ("concepts", pa.list_(pa.string())),
         ("answers", pa.list_(pa.string())),
         ("balanced", pa.bool_()),
+        ("rephrasing_of", pa.string()),
     ],
     metadata={"format_version": "1"},
 )
@@ -62,27 +65,42 @@ class Outputs:
     """What a model gave, per evaluation split."""
 
     answers: dict[str, list[str]]
-    grounding: dict[str, dict[str, Any]]
+    grounding: dict[str, dict[str, Any]]  # recall, and under `mentions` each one's rank
     unknown_words: dict[str, float]
+    examples: dict[str, list[dict[str, Any]]]
 
 
-def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule) -> Outputs:
+def mined_concepts(mining: Mapping[str, Any]) -> list[str] | None:
+    return mining.get("concepts", {}).get("concepts")
+
+
+def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule, concepts: list[str] | None = None) -> Outputs:
     """Every rank takes part, and gets every answer. The first rank alone measures grounding."""
-    answers, grounding = {}, {}
+    answers, grounding, examples = {}, {}, {}
     for split in data.corpus.settings.evaluation_splits:
         data.test_split = split
         trainer.test(module, datamodule=data, verbose=False)
         answers[split] = module.answers
-    for split in data.settings.evaluate if trainer.is_global_zero and not data.settings.shuffle_images else ():
-        if cases := grounding_cases(data.corpus, split):
-            grounding[split] = measure_grounding(
-                module.backbone, data.corpus, split, cases, trainer.strategy.root_device
-            )
+    if trainer.is_global_zero and not data.settings.shuffle_images:
+        backbone = module.backbone.to(trainer.strategy.root_device)
+        examples = sample_examples(backbone, data.corpus, concepts)
+        found = {split: _grounding(backbone, data.corpus, split) for split in data.settings.evaluate}
+        grounding = {split: scores for split, scores in found.items() if scores}
     texts = {split: data.corpus.tables[split].distinct_texts() for split in answers if trainer.is_global_zero}
     unknown = {
         split: data.tokeniser.unknown_rate(each, np.bincount(rows).tolist()) for split, (each, rows) in texts.items()
     }
-    return Outputs(answers, grounding, unknown)
+    return Outputs(answers, grounding, unknown, examples)
+
+
+def _grounding(backbone: Backbone, corpus: Corpus, split: str) -> dict[str, Any] | None:
+    if not (cases := grounding_cases(corpus, split)):
+        return None
+    rankings, table, rows = rank_cases(backbone, corpus, split, cases), corpus.tables[split], [c.row for c in cases]
+    mentions = {name: table.values(name, rows) for name in ("id", "image_id", "text")}
+    mentions["text"] = [text[slice(*case.span)] for text, case in zip(mentions["text"], cases, strict=True)]
+    mentions["rank"] = [int(ranking.argmax()) + 1 if ranking.any() else None for ranking in rankings]
+    return {"recall": grounding_recall(rankings, corpus.settings.grounding.k), "mentions": mentions}
 
 
 def write_results(
@@ -93,7 +111,7 @@ def write_results(
     Args:
         facts: what every split's entry states beside its scores, such as the checkpoint that was used.
     """
-    concepts = run.manifest().get("mining", {}).get("concepts", {}).get("concepts")
+    concepts = mined_concepts(run.manifest().get("mining", {}))
     records = {split: _records(corpus, split, answers, concepts) for split, answers in outputs.answers.items()}
     if corpus.holdout:
         records["novel"] = records["val"].take(corpus.holdout.novel_rows)
@@ -102,16 +120,22 @@ def write_results(
         LAYOUTS[corpus.settings.name].write_predictions(run.path / "predictions" / f"{split}.json", predictions)
         with atomic_file(run.path / "records" / f"{split}.parquet") as file:
             pq.write_table(table, file)
+    for split, examples in outputs.examples.items():
+        write_json(run.path / "records" / f"{split}.examples.json", examples, None)
+    for split, grounding in outputs.grounding.items():
+        write_json(run.path / "records" / f"{split}.grounding.json", grounding["mentions"], None)
+
     metrics = score_all(corpus, outputs.answers)
     for split, scores in metrics.items():
         if split in outputs.grounding:
-            scores["grounding_recall"] = outputs.grounding[split]
+            scores["grounding_recall"] = outputs.grounding[split]["recall"]
         rates = {"unknown_words": split, "unknown_words_a": f"{split}_a", "unknown_words_b": f"{split}_b"}
         scores |= {key: outputs.unknown_words[name] for key, name in rates.items() if name in outputs.unknown_words}
         notes = _notes(experiment, corpus, split, facts["selected_on"])
         scores |= {**facts, "features": corpus.store.extractor, "notes": notes}
     if corpus.awaiting_features:
         write_text(run.path / _PHOTO_LIST, "".join(f"{key}.jpg\n" for key in corpus.awaiting_features))
+    run.update(published=published_figures(experiment, corpus))
     write_json(run.path / "metrics.json", metrics)
     return metrics
 
@@ -119,7 +143,7 @@ def write_results(
 def _records(corpus: Corpus, split: str, predictions: list[str], concepts: list[str] | None) -> pa.Table:
     """Skills are by rule. Concepts are those of the run's mined list, and null in a run that has none."""
     table, score, matcher = corpus.tables[split], question_scorer(corpus), ConceptMatcher(concepts or [])
-    columns = {name: table.column(name) for name in ("id", "image_id", "text", "answers", "balanced")}
+    columns = {name: table.column(name) for name in ("id", "image_id", "text", "answers", "balanced", "rephrasing_of")}
     columns |= {
         "truth": table.column("main_answer"),
         "prediction": predictions,
@@ -152,6 +176,9 @@ def _notes(experiment: Experiment, corpus: Corpus, split: str, selected_on: str 
     if split == "rephrasings" and selected_on == "val":
         notes.append("The checkpoint was selected on all of val, which holds the originals of the rephrasings.")
     source = "val" if split.startswith(("sps", "novel", "rephrasings")) else split.removesuffix("_all")
+    if config.data.set_aside and split in ("val", "novel"):
+        source = config.data.train
+        notes.append(f"val is not the official split, but {config.data.set_aside:.0%} of the training images.")
     if pretrained and f"{config.data.name}/{source}" in pretrained.seen:
         notes.append(f"{pretrained.weights} was trained on {source} questions, so the {split} score is inflated.")
     if corpus.store.extractor.startswith(("timm:", "detector:")):

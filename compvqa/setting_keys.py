@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 RUN_FORMAT_VERSION = 1
+SWEEP_FORMAT_VERSION = 1
 
 # How a run is carried out, as opposed to what it computes. These may change when it resumes.
 _OPERATIONAL = """

@@ -100,12 +100,14 @@ def batch_script(
     tasks_per_node: int,
     gpus: bool,
     array: int | None = None,
+    config_per_task: bool = False,
 ) -> str:
     """One task per rank. Every value is quoted; only `cluster.setup` is shell code.
 
     Args:
         folder: where the job's log and its snapshot are.
         array: the number of copies of the job.
+        config_per_task: end the command with `<folder>/<the copy's number>.yaml`.
     """
     minutes = round(cluster.hours * 60)
     if cluster.warning_seconds >= minutes * 60:
@@ -139,7 +141,7 @@ def batch_script(
         variable=REQUEUE_VARIABLE,
         folder=shlex.quote(str(folder)),
         cpus=cluster.cpus_per_task,
-        command=shlex.join(command),
+        command=shlex.join(command) + f' {shlex.quote(str(folder))}/"$SLURM_ARRAY_TASK_ID".yaml' * config_per_task,
         max_requeues=cluster.max_requeues,
     )
     start = [f"cd {shlex.quote(str(Path.cwd()))} || exit", *cluster.setup, *exports]

@@ -26,7 +26,7 @@ from compvqa.preparation import (
     run_length,
 )
 from compvqa.preparation_helpers import preparation_helpers
-from compvqa.results import EvaluationProgress, run_model, write_results
+from compvqa.results import EvaluationProgress, mined_concepts, run_model, write_results
 from compvqa.run_folder import RunFolder
 from compvqa.sources.atomic import write_json
 from compvqa.sources.progress import launcher_rank, notice
@@ -96,8 +96,8 @@ def _train(
         limit_val_batches=None if "val" in config.data.evaluate else 0,
     )
     sources = {name: each.report["source"] for name, each in prepared.mined.items() if "source" in each.report}
+    reports = {name: artefact.report for name, artefact in prepared.mined.items()}
     if first_rank:
-        reports = {name: artefact.report for name, artefact in prepared.mined.items()}
         run.begin(experiment, prepared.fingerprints(), steps=steps, mining=reports, sources=sources)
         if audit:
             write_json(run.path / "leak_audit.json", audit)
@@ -111,7 +111,7 @@ def _train(
             trainer.fit(module, datamodule=data, ckpt_path=run.last if position else None, weights_only=True)
         checkpoint = read_checkpoint(run.checkpoints / f"{experiment.reported_checkpoint}.ckpt")
         backbone.load_state_dict(backbone_weights(checkpoint))
-        outputs = run_model(trainer, module, data)
+        outputs = run_model(trainer, module, data, mined_concepts(reports))
         if first_rank:
             facts = checkpoint_facts(experiment, experiment.reported_checkpoint, checkpoint, sources)
             metrics = write_results(run, experiment, corpus, outputs, facts)
@@ -119,6 +119,7 @@ def _train(
             logger.log_results(
                 {k: v for split in metrics for k, v in numeric_scores(f"final/{split}", metrics[split]).items()}
             )
+            logger.log_examples(list(outputs.examples))
         succeeded = True
     finally:
         logger.close(succeeded)

@@ -1,18 +1,20 @@
 """Compares variants over seeds: means, spreads, paired differences from the first, and what to beware of."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from compvqa.evaluation.intervals import Difference, paired_difference
-from compvqa.evaluation.run_records import FinishedRun, Scored
-from compvqa.sources.errors import UserError
+from compvqa.evaluation.run_records import NOVEL, SECTIONS, FinishedRun, Scored
+from compvqa.sources.errors import UserError, some_of
 
 OVERALL = "Overall"
-BySeed = dict[int, list[Scored]]  # one part per column; Overall has one per hold-out
+POOLED = " (hold-outs)"
+BySeed = dict[int, list[Scored]]
 
 
 @dataclass(frozen=True)
@@ -21,57 +23,90 @@ class Cell:
     spread: float | None  # the standard deviation over seeds
     seeds: int
     difference: Difference | None
+    published: float | None
 
 
 @dataclass(frozen=True)
 class Comparison:
-    columns: list[str]
-    rows: dict[str, dict[str, Cell]]  # by variant, the baseline first; a missing cell is absent
+    sections: dict[str, list[str]]  # each heading's columns
+    rows: dict[str, dict[str, Cell]]  # by variant; a missing cell is absent
+    against: dict[str, str]  # each variant's baseline, which for a baseline is itself
     notes: list[str]
     runs: Sequence[FinishedRun]
 
 
-def compare(runs: Sequence[FinishedRun], holdouts: Sequence[str] = (), baseline: str | None = None) -> Comparison:
+def compare(
+    runs: Sequence[FinishedRun], holdouts: Sequence[str] = (), against: Mapping[str, str] | None = None
+) -> Comparison:
     """Tabulate the runs.
 
     Args:
         holdouts: those that Overall must cover, beside the ones that have a run.
-        baseline: a variant's name; by default the first run's.
+        against: each variant's baseline, in the order of the rows; by default the first run's variant.
     """
-    baseline = baseline or runs[0].variant
-    table: dict[str, dict[str, BySeed]] = {baseline: {}}
+    baselines = dict(against or {})
     for run in runs:
-        for column, scored in run.columns().items():
-            cell = table.setdefault(run.variant, {}).setdefault(column, {})
-            if run.seed in cell:
-                raise UserError(f"{run.path} repeats the settings and seed of another run, which would count twice.")
-            cell[run.seed] = [scored]
+        baselines.setdefault(run.variant, next(iter(baselines), run.variant))
     held_out = list(dict.fromkeys([*holdouts, *(run.holdout for run in runs if run.holdout)]))
-    columns = list(dict.fromkeys([*held_out, *(column for cells in table.values() for column in cells)]))
-    if len(held_out) > 1:
-        columns.insert(len(held_out), OVERALL)
-        for cells in table.values():
-            seeds = set.intersection(*(set(cells.get(name, ())) for name in held_out))
-            if seeds and all(cells[name].keys() == seeds for name in held_out):
-                cells[OVERALL] = {seed: [cells[name][seed][0] for name in held_out] for seed in seeds}
-
+    sections, table = _tabulate(runs, held_out)
     notes, rows = _warnings(runs), {}
-    for variant, cells in table.items():
-        rows[variant] = {}
-        for column, cell in cells.items():
-            means = [np.mean([part.scores.mean() for part in parts]) for parts in cell.values()]
-            difference, obstacle = (
-                (None, None) if variant == baseline else _difference(cell, table[baseline].get(column, {}))
-            )
-            if obstacle:
-                notes.append(f"No difference is given for {variant} on {column}: {obstacle}.")
-            elif difference and difference.seeds == 1:
+    for variant, baseline in baselines.items():
+        published = _published([run for run in runs if run.variant == variant], held_out)
+        rows[variant], obstacles = {}, defaultdict(list)
+        for column, cell in table[variant].items():
+            difference, theirs = None, table[baseline].get(column, {})
+            if variant != baseline:
+                difference, obstacle = _difference(cell, theirs)
+                obstacles[obstacle].append(column)
+            if difference and difference.seeds == 1:
                 notes.append("With one seed, an interval covers only the choice of photos, not the luck of training.")
-            if difference and difference.seeds < max(len(cell), len(table[baseline][column])):
-                notes.append(f"The difference for {variant} on {column} uses only the seeds that both have.")
+            if difference and difference.seeds < max(len(cell), len(theirs)):
+                notes.append(f"Some differences for {variant} use only the seeds that its baseline has too.")
+            means = [np.mean([part.scores.mean() for part in parts]) for parts in cell.values()]
             spread = float(np.std(means, ddof=1)) if len(means) > 1 else None
-            rows[variant][column] = Cell(float(np.mean(means)), spread, len(means), difference)
-    return Comparison(columns, rows, list(dict.fromkeys(notes)), runs)
+            rows[variant][column] = Cell(float(np.mean(means)), spread, len(means), difference, published.get(column))
+        notes += [
+            f"No difference is given for {variant} on {some_of(on)}: {why}." for why, on in obstacles.items() if why
+        ]
+    if any(title.endswith(POOLED) for title in sections):
+        notes.append(f"A table marked{POOLED} gives means over the runs that hold something out.")
+    return Comparison(sections, rows, baselines, list(dict.fromkeys(notes)), runs)
+
+
+def _tabulate(
+    runs: Sequence[FinishedRun], held_out: list[str]
+) -> tuple[dict[str, list[str]], dict[str, dict[str, BySeed]]]:
+    """Each section's columns, and the scores by variant and column. A mean over hold-outs needs every one."""
+    sections: dict[str, dict[str, None]] = {title + suffix: {} for title in SECTIONS for suffix in ("", POOLED)}
+    sections[NOVEL] = dict.fromkeys(held_out)
+    found: dict[tuple[str, str], dict[int, dict[str | None, list[Scored]]]] = defaultdict(lambda: defaultdict(dict))
+    for run in runs:
+        for section, name, parts in run.columns:
+            if section == NOVEL:
+                places = {name: None} | ({OVERALL: run.holdout} if len(held_out) > 1 else {})
+            else:
+                suffix = POOLED * bool(run.holdout)
+                section, places = section + suffix, {name + suffix: run.holdout}
+            for column, holdout in places.items():
+                if holdout in found[run.variant, column][run.seed]:
+                    raise UserError(f"{run.path} repeats the settings and seed of another run, and would count twice.")
+                found[run.variant, column][run.seed][holdout] = parts
+                sections[section][column] = None
+
+    table: dict[str, dict[str, BySeed]] = defaultdict(dict)
+    for (variant, column), seeds in found.items():
+        needed: Sequence[str | None] = [None] if None in next(iter(seeds.values())) else held_out
+        if all(each.keys() == set(needed) for each in seeds.values()):
+            table[variant][column] = {seed: [p for key in needed for p in each[key]] for seed, each in seeds.items()}
+    return {title: list(columns) for title, columns in sections.items() if columns}, table
+
+
+def _published(runs: Sequence[FinishedRun], held_out: Sequence[str]) -> dict[str, float]:
+    """The papers' figures for a variant, which its runs recorded only if data and recipe were the paper's."""
+    figures = {name: value for run in runs for name, value in run.manifest["published"].get("figures", {}).items()}
+    if held_out and figures.keys() >= set(held_out):
+        figures[OVERALL] = float(np.mean([figures[name] for name in held_out]))
+    return figures
 
 
 def _difference(ours: BySeed, theirs: BySeed) -> tuple[Difference | None, str | None]:
@@ -83,7 +118,8 @@ def _difference(ours: BySeed, theirs: BySeed) -> tuple[Difference | None, str | 
     parts = ours[seeds[0]]
     weights = np.concatenate([np.full(len(part.scores), 1 / len(part.scores) / len(parts)) for part in parts])
     a, b = (np.array([np.concatenate([part.scores for part in side[s]]) for s in seeds]) for side in (ours, theirs))
-    return paired_difference(a - b, np.concatenate([part.images for part in parts]), weights), None
+    images = pa.concat_arrays([part.images for part in parts]).dictionary_encode().indices.to_numpy()
+    return paired_difference(a - b, images, weights), None
 
 
 def _warnings(runs: Sequence[FinishedRun]) -> list[str]:
@@ -100,6 +136,7 @@ def _warnings(runs: Sequence[FinishedRun]) -> list[str]:
         for split, scores in run.metrics.items():
             facts |= {f"the scorer of {split}": [scores.get("rule"), scores.get("correct")]}
             notes += scores["notes"]
+        notes += run.manifest["published"].get("notes", [])
         for name, value in facts.items():
             values[name].add(repr(value))
         if run.manifest.get("earlier_code"):

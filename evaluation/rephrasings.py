@@ -11,7 +11,7 @@ from compvqa.sources.errors import UserError
 from compvqa.sources.questions import Question
 from compvqa.sources.vqa_text import Rule
 
-_GROUP_SIZE = 4
+GROUP_SIZE = 4
 
 
 def score_rephrasings(
@@ -33,9 +33,9 @@ def score_rephrasings(
         raise UserError(
             "No scored question has `rephrasing_of`. The truth needs the question file beside the annotations."
         )
-    whole = [group for group in groups.values() if len(group) >= _GROUP_SIZE]
+    whole = [group for group in groups.values() if len(group) >= GROUP_SIZE]
     for group in whole:
-        for k in range(1, _GROUP_SIZE + 1):
+        for k in range(1, GROUP_SIZE + 1):
             means[f"cs{k}"].add(comb(sum(group), k) / comb(len(group), k))
     counts = {"groups": len(whole), "incomplete_groups": len(groups) - len(whole), "rule": rule}
     return {**{name: mean.percent() for name, mean in means.items()}, **matching.report(), **counts}

@@ -38,6 +38,8 @@ def score_split(corpus: Corpus, split: str, answers: Sequence[str], rows: np.nda
     if corpus.settings.name != "gqa":
         return score_vqa(questions, predictions, rule=corpus.settings.scoring_rule)
     choices = find_file(corpus.root, f"{split.removesuffix('_all')}_choices.json")
+    if split == "val" and corpus.settings.set_aside:
+        choices = find_file(corpus.root, "train_choices.json")
     return score_gqa(questions, predictions, choices=read_choices([choices]) if choices else None)
 
 

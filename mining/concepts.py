@@ -17,6 +17,7 @@ from compvqa.mining.spacy_models import DEFAULT_MODEL, load_tagger
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.sources.cache import Artefact, build_once, digest
 from compvqa.sources.concept_words import ConceptMatcher, plurals, singular, words_of
+from compvqa.sources.content_words import UNGROUNDABLE
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
 from compvqa.sources.files import locate, read_lines
@@ -27,18 +28,6 @@ from compvqa.sources.shards import run_shards
 from compvqa.sources.skills import implies_absence
 
 _SHARD_SIZE = 20_000
-# Model-labelled: frequent nouns of VQA and GQA questions that name no thing in a picture.
-_UNGROUNDABLE = """
-    action activity age air amount angle area back background black blue bottom brand breed brown center
-    city color colour company condition corner country day daytime design direction distance edge emotion
-    end evening event expression fact flavor focus foreground front function game gender gray green ground
-    group half holiday image item kind language left level location look lot make material meal middle model
-    mood morning motion name night number object occasion one pair part pattern photo photograph photographer
-    pic picture piece place position profession purpose reason red right scene season set setting shape shot
-    side size something sort species speed sport state style temperature theme thing time today top trick
-    type use view way weather white winter word year yellow
-"""
-
 Found = tuple[int, int, bool, list[tuple[int, int]]]  # row, concept, present, spans
 
 
@@ -103,7 +92,7 @@ class Concepts(MiningStep):
         for path in run_shards("noun_counts", key, math.ceil(len(texts) / _SHARD_SIZE), ".json", write):
             nouns.update(json.loads(path.read_bytes()))
         commonest = sorted(nouns, key=lambda noun: (-nouns[noun], noun))[: self.settings.size]
-        excluded = {*_UNGROUNDABLE.split(), *self.settings.exclude}
+        excluded = {*UNGROUNDABLE.split(), *self.settings.exclude}
         return [noun for noun in _without_plurals(commonest) if noun not in excluded and len(noun) > 1]
 
 

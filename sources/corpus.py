@@ -18,6 +18,7 @@ from compvqa.sources.holdout import HoldOut, HoldOutRule, check_singular, rows_b
 from compvqa.sources.inputs import find_inputs, find_photos, open_table, sps_root, with_benchmarks_found
 from compvqa.sources.photos import Photos
 from compvqa.sources.redrawn import Extract, check_redrawn, redrawn_image_ids, redrawn_store
+from compvqa.sources.set_aside import split_by_image
 from compvqa.sources.store import VisualStore
 from compvqa.sources.table import QuestionTable
 
@@ -81,13 +82,16 @@ def open_corpus(
     splits = list(dict.fromkeys([settings.train] * training + settings.evaluation_splits))
     counted = [] if answers or settings.answers.file else settings.answers.splits
     counted = [settings.train] if counted == ["train"] else counted
-    inputs = find_inputs(settings, splits, counted, can_extract=extract is not None)
+    sources = [settings.train if split == "val" and settings.set_aside else split for split in splits]
+    inputs = find_inputs(settings, sources, counted, can_extract=extract is not None)
     inputs.require(settings.name)
     root, remedy = inputs.root, download_remedy(settings.name, inputs.root)
     if answers is None and settings.answers.file:
         answers = read_answer_list(settings.answers.file, root, "data.answers.file", settings.answers.digest)
 
     tables = {split: open_table(settings, split, paths) for split, paths in inputs.questions.items()}
+    if settings.set_aside:
+        tables[settings.train], tables["val"] = split_by_image(tables[settings.train], settings.set_aside)
     if answers is None:
         labels = (answer for split in counted for answer in tables[split].stream("main_answer"))
         answers = count_answers(labels, settings.answers.min_count)
@@ -148,7 +152,7 @@ def _checked_holdout(
     if training:
         check_singular(rule, tables[settings.train])
         train_rows = held_out_rows(settings, rule, files[settings.train], tables[settings.train], test=False)
-    novel_rows = held_out_rows(settings, rule, files["val"], tables["val"], test=True)
+    novel_rows = held_out_rows(settings, rule, files.get("val", []), tables["val"], test=True)
     if not len(novel_rows) or (training and not len(train_rows)):
         split = settings.train if len(novel_rows) else "val"
         raise UserError(f"data.holdout={rule.name} matches no {split} question ({some_of(rule.concepts, 10)}).")

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from compvqa.sources.answers import AnswerSettings
 from compvqa.sources.features import FeatureSettings
@@ -29,6 +29,7 @@ class CorpusSettings(Settings):
     toy: ToySettings | None = None  # generate the toy world, in this data set's formats, and read that
     train: str = "train"
     evaluate: list[str] = ["val"]
+    set_aside: float = Field(0.0, ge=0, lt=1)  # take this share of the training images out, and call them val
     sps: list[str] | None = None  # substitution pairs to score; None: those of the paper's three that are there
     sps_root: Text | None = None  # where their files are, if not in the root
     sps_correct: SpsCorrect = "above_zero"  # what a soft VQA score must be to count as right in a pair
@@ -71,6 +72,8 @@ class CorpusSettings(Settings):
             raise ValueError("visual_genome, author_labels and rephrasings are for VQA v2")
         if self.author_labels and self.scoring_rule != "legacy":
             raise ValueError("the authors' split is scored with vqa_rule=legacy, as their code does")
+        if self.set_aside and (self.author_labels or self.rephrasings):
+            raise ValueError("set_aside replaces val, which author_labels and rephrasings describe")
         _ = self.holdout_rule
         return self
 

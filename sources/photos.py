@@ -66,13 +66,16 @@ class Photos:
     def __len__(self) -> int:
         return len(self._paths)
 
+    def find(self, image_id: str) -> Path | None:
+        if image_id not in self._paths and "." in image_id:
+            places = (folder / image_id for folder in (self.root, *self._folders))
+            if found := next(filter(Path.is_file, places), None):
+                self._paths[image_id] = str(found)
+        return Path(self._paths[image_id]) if image_id in self._paths else None
+
     def paths(self, image_ids: Iterable[str], purpose: str) -> list[Path]:
         wanted = list(image_ids)
-        for name in (name for name in wanted if name not in self._paths and "." in name):
-            places = (folder / name for folder in (self.root, *self._folders))
-            if found := next(filter(Path.is_file, places), None):
-                self._paths[name] = str(found)
-        if missing := [image_id for image_id in wanted if image_id not in self._paths]:
+        if missing := [image_id for image_id in wanted if self.find(image_id) is None]:
             raise UserError(
                 f"Photos are needed for {purpose}, and {self.root} lacks {len(missing)} of {len(wanted)} "
                 f"({some_of(missing)}). {self._remedy}"

@@ -48,15 +48,15 @@ def redrawn_store(
         return store
     if extract is None:
         return None
-    photos = Photos(root, f"They belong in {REDRAWN_PHOTOS}/ or {REDRAWN_PHOTOS}.zip.", _photo_folders(root))
-    return extract([dict(zip(ids, photos.paths(ids, "the visual-entity pair"), strict=True))])
+    return extract([dict(zip(ids, redrawn_photos(root).paths(ids, "the visual-entity pair"), strict=True))])
 
 
-def _photo_folders(root: Path) -> list[Path]:
+def redrawn_photos(root: Path) -> Photos:
     folder, archive = root / REDRAWN_PHOTOS, root / f"{REDRAWN_PHOTOS}.zip"
     if not folder.is_dir() and archive.is_file():
         folder = build_once("redrawn_photos", {"file": verified_sha256(archive)}, lambda f: unpack(archive, f)).folder
-    return [folder, *(path for path in folder.glob("*") if path.is_dir())]
+    folders = [folder, *(path for path in folder.glob("*") if path.is_dir())]
+    return Photos(root, f"They belong in {REDRAWN_PHOTOS}/ or {REDRAWN_PHOTOS}.zip.", folders)
 
 
 def check_redrawn(store: VisualStore, tables: Mapping[str, QuestionTable]) -> None:

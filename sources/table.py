@@ -76,6 +76,10 @@ def build_table(paths: Sequence[Path], read: Reader, **options: Any) -> Question
         **options,
         "files": [verified_sha256(path) for path in paths],
     }
+    return derived_table(key, paths, read)
+
+
+def derived_table(key: dict[str, Any], paths: Sequence[Path], read: Reader) -> QuestionTable:
     return QuestionTable(build_once("questions", key, lambda folder: _convert(paths, read, folder)))
 
 

@@ -1,10 +1,12 @@
-# Sweep: as Table 4 of the skills paper: CCC against random references, on three novel concepts.
+# Sweep: Table 4 of the skills paper: CCC against random references, on five novel concepts.
 #   make sweep NAME=skills_references
 experiment: vqa2_base_skills_concepts
 holdouts:
+  - lamp
   - fruit
-  - skateboarder
-  - oven
+  - fridge
+  - surfer
+  - flag
 variants:
   Base: [regularisers.grounding=null, regularisers.skill=null]
   random references: [mining.ccc_references.selection=random]

@@ -178,3 +178,15 @@ def test_a_resumed_run_continues_its_wandb_run_and_another_seed_has_its_own(tmp_
         assert steps == set(range(1, 13))
     assert ids == [{run.manifest()["id"]} for run in runs]
     assert ids[0] != ids[1]
+
+
+def test_a_run_on_several_threads_repeats_exactly(tmp_path):
+    """The batch is large enough for torch to spread the gradient of an index over its threads."""
+    large = ["data.toy.train_images=100", "data.batch_size=256", "regularisers.sups.variant=da", "trainer.max_steps=8"]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        first, second = (weights(trained(tmp_path / name, "gqa_lxmert_sups", *large)) for name in "ab")
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)

@@ -114,3 +114,19 @@ def test_nothing_is_submitted_while_an_input_is_wrong(cli, slurm, toy_copy, tmp_
     assert status == 2
     assert message in error
     assert not (tmp_path / "calls").read_text()
+
+
+def test_a_sweep_is_one_array_whose_tasks_train_their_own_run(cli, slurm, tmp_path):
+    slurm("srun", 'shift 2; exec "$@"')
+    slurm("squeue", "echo $QUEUED")
+    command = ["sweep", "sups_k", *JOB[1:], "seeds=[0]", "only=[baseline,K_q 1,K_q 5]", "run_dir=my sweep"]
+    assert cli(*command)[1].startswith("Submitted job 77")
+    assert "#SBATCH --array=0-2" in next(tmp_path.glob("*/jobs/*/job.sh")).read_text()
+    assert run_job(tmp_path, SLURM_ARRAY_TASK_ID="1").returncode == 0
+    assert [path.parts[-3] for path in tmp_path.glob("my sweep/*/seed0/metrics.json")] == ["K_q_1"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUEUED", "77")
+        assert "still in the queue" in cli(*command)[1]
+    assert (tmp_path / "calls").read_text().count("sbatch") == 1
+    cli(*command)
+    assert sum("--array=0-1" in path.read_text() for path in tmp_path.glob("*/jobs/*/job.sh")) == 1

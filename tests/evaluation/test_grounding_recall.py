@@ -7,7 +7,7 @@ import torch
 from compvqa.datamodules import Tokeniser
 from compvqa.datamodules.tokeniser import word_level_definition
 from compvqa.evaluation.grounding_recall import correct_regions, grounding_cases, grounding_recall
-from compvqa.grounding import measure_grounding
+from compvqa.grounding import rank_cases
 from compvqa.lightning_modules import Fused
 from compvqa.preparation import checked_corpus
 from compvqa.sources.corpus_settings import CorpusSettings
@@ -35,7 +35,7 @@ def test_a_model_that_knows_the_boxes_has_full_recall(name):
     corpus = checked_corpus(small(name))
     cases = grounding_cases(corpus, "val")
 
-    class Oracle(torch.nn.Module):
+    class Oracle(torch.nn.Linear):
         tokeniser = Tokeniser(word_level_definition(corpus.tables["val"].stream("text")), 14)
 
         def forward(self, tokens, regions):
@@ -45,7 +45,7 @@ def test_a_model_that_knows_the_boxes_has_full_recall(name):
             words = lifted(torch.tensor([case.boxes[0] for case in cases]))[:, None].expand(-1, tokens.ids.shape[1], -1)
             return Fused(words, lifted(regions.boxes), None)
 
-    recall = measure_grounding(Oracle(), corpus, "val", cases, torch.device("cpu"))
+    recall = grounding_recall(rank_cases(Oracle(1, 1), corpus, "val", cases), [1])
     assert recall["count"] > 10
     assert recall["at_1"] == 100
     assert recall["chance_at_1"] < 40

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from compvqa.comparing import _read_runs
 from compvqa.evaluating import evaluate_run
 from compvqa.sources.errors import UserError
 from compvqa.sources.layouts import REDRAWN_FEATURES, REDRAWN_PHOTOS
@@ -90,6 +91,11 @@ def test_rephrased_questions_never_select_the_checkpoint(tmp_path):
         20,
         scores["ori"],
         "val less the rephrased questions",
+    )
+
+    columns = {name: parts[0].scores.mean() for _, name, parts in _read_runs([run.path])[0].columns}
+    assert [columns[name] for name in ("ORI", "REP", "CS(2)")] == pytest.approx(
+        [scores[k] for k in ("ori", "rep", "cs2")]
     )
 
     plain = trained(tmp_path / "plain", "vqa2_base", *on_root(root), ONE_STEP)

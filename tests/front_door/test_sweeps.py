@@ -5,11 +5,13 @@ import sys
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from compvqa.asking import ask
 from compvqa.experiment_files import shipped
-from compvqa.sweeps import load_sweep
-from helpers import SMALL, on_root, trained
+from compvqa.preparation import checked_corpus
+from compvqa.sweep_files import load_sweep
+from helpers import SMALL, assembled, on_root, small, trained
 
 ODD = "=1+1 <script>_50% | & $x$"
 
@@ -115,6 +117,34 @@ def test_ask_answers_as_the_evaluation_did(cli, toy_copy, tmp_path, own_extracto
             ask(run.path, str(photo) if own_extractor else record["image_id"], record["text"])[0][0]
             == record["prediction"]
         )
+    ask(run.path, record["image_id"], "What color is the dog?", save=tmp_path / "drawn.png")
+    assert (214, 51, 108) in {colour for _, colour in Image.open(tmp_path / "drawn.png").getcolors(1 << 16)}
     status, output, error = cli("ask", run.path, photo.rename(tmp_path / photo.name), "Is there a dog?")
     assert (status, len(output.splitlines())) == ((0, 5) if own_extractor else (2, 0))
     assert own_extractor or "cannot be computed from a photo" in error
+
+
+def test_images_set_aside_leave_training_and_become_val(toy_copy):
+    (toy_copy / "val_balanced_questions.json").unlink()
+    whole = checked_corpus(small("gqa_lxmert", *on_root(toy_copy), "data.evaluate=[testdev]")).train
+    corpus = checked_corpus(small("gqa_lxmert", *on_root(toy_copy), "data.set_aside=0.25"))
+    train, val = corpus.train, corpus.tables["val"]
+    assert (len(train.image_ids), len(val.image_ids)) == (15, 5)
+    assert not set(train.image_ids) & set(val.image_ids)
+    assert sorted([*train.stream("id"), *val.stream("id")]) == sorted(whole.stream("id"))
+
+
+def test_the_shuffled_controls_change_the_references_and_nothing_else():
+    def first_batch(shuffled):
+        blocks = (f"regularisers.{name}.shuffled={shuffled}" for name in ("sups", "grounding", "skill"))
+        return assembled(small("gqa_lxmert", *blocks, "auxiliary={p_sep: 1, update: joint}"))[1][0]
+
+    plain, control = first_batch(False), first_batch(True)
+    assert plain.samples.rows.equal(control.samples.rows)
+    for modality in ("question", "image"):
+        assert not plain.drawn["sups"][modality].supports.equal(control.drawn["sups"][modality].supports)
+    rows = [batch.drawn["skill"].rows.view(16, -1) for batch in (plain, control)]
+    assert rows[0][:, 0].equal(rows[1][:, 0])
+    assert not rows[0][:, 1].equal(rows[1][:, 1])
+    assert plain.drawn["grounding"].target.equal(control.drawn["grounding"].target)
+    assert not plain.drawn["grounding"].positive.equal(control.drawn["grounding"].positive)

@@ -1,0 +1,17 @@
+# Sweep: Table 5 of the skills paper: VQA-CP v2, and VQA v2 on all labels.
+# The VQA v2 runs write predictions for the test server, which alone can score test-dev and test-std.
+#   make sweep NAME=skills_benchmarks
+experiment: vqacp2_base
+variants:
+  VQA-CP Base: []
+  VQA-CP Base + both: {experiment: vqacp2_base_skills_concepts}
+  VQA v2 Base:
+    experiment: vqa2_base
+    overrides: &server [data.train=trainval, "data.evaluate=[test]", data.holdout=null]
+    against: VQA v2 Base
+  VQA v2 Base + both: {experiment: vqa2_base_skills_concepts, overrides: *server, against: VQA v2 Base}
+presets:
+  toy:
+    variants:
+      VQA v2 Base: {overrides: &val [data.holdout=null]}
+      VQA v2 Base + both: {overrides: *val}
