@@ -1,5 +1,6 @@
 """The `compvqa` command. Each subcommand imports what it needs, so that the light ones start at once."""
 
+import io
 import json
 import os
 import sys
@@ -13,6 +14,8 @@ from compvqa.sources.errors import UserError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # batch jobs often have an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = build_parser()
     options, rest = parser.parse_known_args(arguments)
     if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):

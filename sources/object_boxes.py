@@ -35,7 +35,7 @@ def read_scene_graphs(path: Path) -> Objects:
             size = graph["width"], graph["height"]
             objects[str(image_id)] = {
                 key: Thing(
-                    thing.get("name", ""),
+                    " ".join((thing.get("name") or "").split()),
                     _scaled(thing["x"], thing["y"], thing["w"], thing["h"], *size),
                     tuple(thing.get("attributes", ())),
                     tuple((relation["name"], str(relation["object"])) for relation in thing.get("relations", ())),

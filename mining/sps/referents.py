@@ -9,6 +9,7 @@ from pathlib import Path
 from compvqa.mining.sps.english import plural, same_noun
 from compvqa.mining.sps.pairs import Pair
 from compvqa.sources.concept_words import singular, words_of
+from compvqa.sources.errors import UserError
 from compvqa.sources.object_boxes import Objects, Thing
 from compvqa.sources.questions import Question, text_field
 from compvqa.sources.tabular import table_rows
@@ -79,7 +80,10 @@ _AFTER_A_VERB = re.compile(r"\b(?:is|are|does|do|was|were) $", re.IGNORECASE)
 def read_hypernyms(path: Path) -> dict[str, str | None]:
     """A table with the columns name and hypernym. An empty hypernym leaves that name alone."""
     rows = table_rows(path, {"name": ["name"], "hypernym": ["hypernym"]}, ["name", "hypernym"])
-    return {text_field(row, place, "name").lower(): row["hypernym"] or None for place, row in rows}
+    hypernyms = {text_field(row, place, "name").lower(): row["hypernym"] or None for place, row in rows}
+    if "" in hypernyms:
+        raise UserError(f"{path} has a row with the hypernym '{hypernyms['']}' and no name.")
+    return hypernyms
 
 
 class ReferentSubstitutions:

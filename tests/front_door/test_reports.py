@@ -26,10 +26,12 @@ def compared(tmp_path_factory):
     write_toy_world(folder / "root", ToySettings(train_images=60, evaluation_images=20), "gqa")
     for path in (folder / "root").glob("[vt][ae][ls]*_balanced_questions.json"):
         path.write_text(path.read_text().replace('?", "answer"', f'? {MARKUP}", "answer"'))
+    for side in "AB":  # so short a run gets no real referent right, and HM would be 0
+        shutil.copy(*(folder / "root" / f"gqa-sps-balanced-{kind}-val-{side}.json" for kind in ("word", "referent")))
     shared = [*on_root(folder / "root"), "trainer.max_epochs=1", "trainer.log_every_n_steps=4"]
     shared.append("data.sps=[word,visual_entity,referent]")
     variants = [
-        ("gqa_lxmert", "variant=baseline", "trainer.max_epochs=15", "trainer.check_val_every_n_epoch=15"),
+        ("gqa_lxmert", "variant=baseline", "trainer.max_epochs=3"),
         ("gqa_lxmert_sups", f"variant='K 1 {MARKUP}'", "regularisers.sups.k_q=1", "optimiser.lr=0.02"),
         ("gqa_lxmert_sups", "variant=K 2", "regularisers.sups.k_q=2", "optimiser.lr=0.02"),
         ("gqa_lxmert", "variant=baseline", "data.holdout=counting:animals"),
@@ -72,7 +74,7 @@ def test_every_cell_equals_the_runs_own_figure(compared):
     metrics = compared[0].metrics()
     expected = {
         "HM": metrics["sps"]["hm"],
-        "referent acc2": metrics["sps_referent"]["acc2"],
+        "word acc2": metrics["sps_word"]["acc2"],
         "visual_entity cons": metrics["sps_visual_entity"]["cons"],
         "testdev recall@1": metrics["testdev"]["grounding_recall"]["at_1"],
     }
