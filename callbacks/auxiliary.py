@@ -15,7 +15,7 @@ class ReferenceLossSettings(AuxiliaryLossSettings):
 
 
 class AuxiliaryRegulariser(Regulariser):
-    auxiliary = True
+    auxiliary = reads_word_states = True
     settings: AuxiliaryLossSettings
 
     @property

@@ -73,6 +73,8 @@ def _regions(
 ) -> tuple[tuple[np.ndarray, np.ndarray], Path | None]:
     """The image's features and boxes, and its photo if there is one."""
     data, extractor = experiment.config.data, saved["features"]["extractor"]
+    if (grid := experiment.backbone_settings.pixels) and Path(image).is_file():
+        return grid.regions(load_photo(Path(image))), Path(image)
     if extractor == extractor_name(data.features.from_photos) and Path(image).is_file():
         return load_extractor(data.features.from_photos, "cpu")([load_photo(Path(image))])[0], Path(image)
     corpus = open_corpus(

@@ -21,6 +21,7 @@ from compvqa.setting_keys import essential, flatten
 from compvqa.slurm_script import ClusterSettings
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError
+from compvqa.sources.features import FeatureSettings
 from compvqa.sources.settings import Settings, Text
 from compvqa.trainer_settings import TrainerSettings
 from compvqa.validation import validated
@@ -91,6 +92,12 @@ def check_experiment(values: Mapping[str, Any]) -> Experiment:
             regularisers.append(kind(settings, name))
     active = [regulariser for regulariser in regularisers if regulariser.active]
 
+    for regulariser in active:
+        if regulariser.reads_word_states and backbone_class.lacks_word_states:
+            raise UserError(
+                f"regularisers.{regulariser.name} needs word states that depend on the image, and this backbone has none: {backbone_class.lacks_word_states}."
+            )
+
     def mining_step(name: str) -> MiningStep:
         kind, settings = _plugin("mining step", "mining", name, config.mining.get(name) or {})
         return kind(settings)
@@ -111,11 +118,16 @@ def check_experiment(values: Mapping[str, Any]) -> Experiment:
         need(["concepts"] * bool(config.data.holdout) + [name for each in active for name in each.mining_steps()])
     complete = {
         "checkpoint": _checkpoint_settings(config),
+        "data": _reading_photos(config.data) if backbone_settings.pixels else config.data,
         "backbone": backbone_settings.model_dump(),
         "regularisers": {regulariser.name: regulariser.settings.model_dump() for regulariser in regularisers},
         "mining": {name: step.settings.model_dump() for name, step in needed.items()},
     }
     return Experiment(config.model_copy(update=complete), backbone_class, backbone_settings, active, needed)
+
+
+def _reading_photos(data: DataSettings) -> DataSettings:
+    return data.model_copy(update={"features": FeatureSettings(source="photos")})
 
 
 def _checkpoint_settings(config: Config) -> CheckpointSettings:

@@ -40,8 +40,10 @@ _ONE_DEVICE = ("trainer.devices=1", "trainer.num_nodes=1", "trainer.accelerator=
 
 
 def backbone_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The weights to evaluate: their moving average, in a run that keeps one."""
     weights = checkpoint["state_dict"].items()
-    return {name.removeprefix("backbone."): tensor for name, tensor in weights if name.startswith("backbone.")}
+    own = {name.removeprefix("backbone."): tensor for name, tensor in weights if name.startswith("backbone.")}
+    return own | checkpoint[SECTION]["averaged_weights"]
 
 
 def restored_backbone(checkpoint: Mapping[str, Any]) -> Backbone:

@@ -24,6 +24,7 @@ from compvqa.sources.catalogue import fetch_data_set
 from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.errors import UserError
 from compvqa.sources.inputs import Inputs, find_inputs, parts_to_download
+from compvqa.sources.pixels import checked_pixel_store
 from compvqa.sources.progress import notice
 from compvqa.sources.redrawn import Extract
 from compvqa.sources.staging import staged
@@ -62,13 +63,15 @@ def fetch_models(experiment: Experiment) -> None:
     experiment.backbone_class.fetch(experiment.backbone_settings, inputs.root)
     for step in experiment.mining.values():
         step.fetch(inputs.root)
-    if not inputs.features and not inputs.missing["features"]:
+    if not (inputs.features or inputs.missing["features"] or experiment.backbone_settings.pixels):
         load_extractor(data.features.from_photos, "cpu")
 
 
 def photo_extractor(experiment: Experiment) -> Extract | None:
     """None for weights that need published features, which hours of extraction would not give."""
     features, pretrained = experiment.config.data.features, experiment.backbone_settings.pretrained
+    if grid := experiment.backbone_settings.pixels:
+        return partial(checked_pixel_store, grid)
     if pretrained and pretrained.extractor not in (None, extractor_name(features.from_photos)):
         return None
     return partial(extract_store, features.from_photos, features.dtype, _mining_device(experiment))
@@ -87,7 +90,7 @@ def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
     """
     extract = photo_extractor(experiment)
     pending = partial(PendingStore, extractor_name(experiment.config.data.features.from_photos))
-    corpus = _checked(experiment, pending if extract else None)
+    corpus = _checked(experiment, pending if extract and not experiment.backbone_settings.pixels else extract)
     known = corpus.fingerprints()
     if isinstance(corpus.store, PendingStore):
         known = {key: value for key, value in known.items() if not key.startswith("features.")}
@@ -162,7 +165,7 @@ def run_length(experiment: Experiment, corpus: Corpus) -> int:
 
 def on_local_disk(corpus: Corpus) -> Corpus:
     target = corpus.settings.features.stage_to
-    return replace(corpus, store=staged(corpus.store, target)) if target else corpus
+    return replace(corpus, store=staged(corpus.store, target)) if target and corpus.store.parts else corpus
 
 
 def plan_training(experiment: Experiment, prepared: Prepared, backbone: Backbone) -> Training:

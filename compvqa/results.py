@@ -181,6 +181,8 @@ def _notes(experiment: Experiment, corpus: Corpus, split: str, selected_on: str 
         notes.append(f"val is not the official split, but {config.data.set_aside:.0%} of the training images.")
     if pretrained and f"{config.data.name}/{source}" in pretrained.seen:
         notes.append(f"{pretrained.weights} was trained on {source} questions, so the {split} score is inflated.")
+    if split == "novel" and pretrained and f"{config.data.name}/train" in pretrained.seen:
+        notes.append(f"{pretrained.weights} was trained on the held-out labels, so this split is not novel to it.")
     if corpus.store.extractor.startswith(("timm:", "detector:")):
         notes.append(f"The features were extracted from photos ({corpus.store.extractor}), and are not the papers'.")
     if split == "novel" and corpus.holdout:

@@ -9,6 +9,7 @@ from compvqa.callbacks.checkpoints import Checkpoints
 from compvqa.callbacks.journal import Journal, numeric_scores
 from compvqa.callbacks.run_logger import RunLogger
 from compvqa.callbacks.stop_signals import StopSignals
+from compvqa.callbacks.weight_average import WeightAverage
 from compvqa.config import Experiment
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluating import backbone_weights, checkpoint_facts, evaluate_initial_weights, restored_backbone
@@ -72,6 +73,7 @@ def _train(
     last = read_checkpoint(run.last) if run.last.exists() else None
     backbone = restored_backbone(last) if last else backbone
     assert backbone is not None
+    backbone.settings = experiment.backbone_settings  # a resumed run may change the operational ones
     look_up_words(backbone, corpus, prepared.mined)
     schedule = plan_training(experiment, prepared, backbone)
     audit = audit_holdout(prepared, schedule) if corpus.holdout else None
@@ -86,6 +88,8 @@ def _train(
         StopSignals(),
     )
     control = [signals, journal, Checkpoints(run.checkpoints, config.checkpoint, journal, signals)]
+    if config.optimiser.average:
+        control.insert(0, WeightAverage(config.optimiser.average))
     trainer = build_trainer(
         config,
         unused_parameters=bool(schedule.auxiliary_draws),

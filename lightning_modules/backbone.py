@@ -1,7 +1,7 @@
 """The surface that every backbone offers. B rows, L tokens, R regions, d state width, A answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,10 +9,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from compvqa.datamodules import Regions, Targets, Tokeniser, Tokens
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
+from compvqa.sources.pixels import PixelGrid
 from compvqa.sources.settings import Settings, Text
 
 
@@ -45,12 +47,13 @@ class Fused:
     words: Tensor  # [B, L, d], position for position with the question's tokens
     regions: Tensor  # [B, R, d], from the last layer that trains them
     summary: Tensor  # [B, d]
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # what else the head reads, such as a decoder's mask
 
 
 class Pretrained(Settings):
     """Published weights, and the facts that a result from them depends on."""
 
-    weights: Text  # a hub name or a folder
+    weights: Text  # a hub name, a folder, a file or a URL
     answers: Text | None = None  # path or URL of the list that orders their answer head
     extractor: Text | None = None  # the features that they were trained on
     colour_order: str | None = None
@@ -60,6 +63,8 @@ class Pretrained(Settings):
 class BackboneSettings(Settings):
     type: str  # a built-in name or an import path
     pretrained: Pretrained | None = None
+    pixels: PixelGrid | None = None  # a model that reads photos gets their patches as its regions
+    activation_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
 
 
 class Blueprint(Settings):
@@ -75,6 +80,7 @@ class Backbone(nn.Module, ABC):
     """Subclasses take `(settings, blueprint)`, start from random weights, and set `tokeniser` and `width`."""
 
     settings_type: ClassVar[type[BackboneSettings]] = BackboneSettings
+    lacks_word_states: ClassVar[str | None] = None  # if `Fused.words` cannot depend on the image, the reason
     tokeniser: Tokeniser
     width: int
 
@@ -115,6 +121,12 @@ class Backbone(nn.Module, ABC):
 
     def forward(self, tokens: Tokens, regions: Regions) -> Fused:
         return self.fuse(self.encode_question(tokens), self.encode_image(regions))
+
+    def run_layer(self, layer: Callable[..., Any], *inputs: Any) -> Any:
+        """`layer(*inputs)`, under activation checkpointing if that is set."""
+        if self.settings.activation_checkpointing and torch.is_grad_enabled():
+            return checkpoint(layer, *inputs, use_reentrant=False)
+        return layer(*inputs)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Optimiser groups. `lr_scale` multiplies the scheduled rate; `weight_decay` replaces the setting."""

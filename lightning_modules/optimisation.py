@@ -1,9 +1,10 @@
 """Optimisers and learning-rate schedules."""
 
+import math
 from typing import Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from compvqa.sources.settings import Settings
 
@@ -16,9 +17,12 @@ class OptimiserSettings(Settings):
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
     bias_correction: bool = True
-    schedule: Literal["linear", "staircase", "constant"] = "linear"
-    warmup: float = Field(0.1, ge=0, lt=1)  # linear: the share of all steps spent rising from 0
+    schedule: Literal["linear", "staircase", "constant", "cosine", "halving"] = "linear"
+    warmup: float = Field(0.1, ge=0, lt=1)  # linear, cosine: the share of all steps spent rising from 0
+    final_lr: NonNegativeFloat = 0.0  # cosine
+    half_life: PositiveInt = 50_000  # halving: the steps over which the rate smoothly halves
     epoch_factors: list[PositiveFloat] = Field([1.0], min_length=1)  # staircase: per epoch; the last holds
+    average: float | None = Field(None, gt=0, lt=1)  # the decay of a moving average of the weights, which is evaluated
 
 
 def learning_rate(settings: OptimiserSettings, task_step: int, total_steps: int, epoch_steps: int) -> float:
@@ -28,7 +32,12 @@ def learning_rate(settings: OptimiserSettings, task_step: int, total_steps: int,
         return settings.lr * settings.epoch_factors[epoch]
     if settings.schedule == "constant":
         return settings.lr
+    if settings.schedule == "halving":
+        return settings.lr * 0.5 ** (task_step / settings.half_life)
     done = task_step / total_steps
+    if settings.schedule == "cosine" and done >= settings.warmup:
+        left = (1 + math.cos(math.pi * (done - settings.warmup) / (1 - settings.warmup))) / 2
+        return settings.final_lr + (settings.lr - settings.final_lr) * left
     return settings.lr * (done / settings.warmup if done < settings.warmup else (1 - done) / (1 - settings.warmup))
 
 

@@ -45,11 +45,13 @@ class Regulariser(Callback, ABC):
 
     Attributes:
         auxiliary: act only on the plan's auxiliary steps, and not on every task step.
+        reads_word_states: needs fused word states that depend on the image.
         name: its key in the YAML, which prefixes its losses and heads.
     """
 
     settings_type: ClassVar[type[RegulariserSettings]] = RegulariserSettings
     auxiliary: ClassVar[bool] = False
+    reads_word_states: ClassVar[bool] = False
 
     def __init__(self, settings: Any = None, name: str | None = None) -> None:
         self.settings = settings or self.settings_type()

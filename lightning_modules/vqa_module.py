@@ -46,6 +46,7 @@ class VqaModule(LightningModule):
         self.heads = nn.ModuleDict()
         self.regularisers: dict[str, Regulariser] = {}
         self.task_steps_done = 0
+        self.averaged_weights: dict[str, torch.Tensor] = {}  # of the backbone, if optimiser.average is set
         self.answers: list[str] = []  # to the split evaluated last, in its order, on every rank
         self._answered: dict[int, str] = {}
 
@@ -142,11 +143,13 @@ class VqaModule(LightningModule):
             "blueprint": self.backbone.blueprint.model_dump(),
             "answers_digest": answers_digest(self.backbone.blueprint.answers),
             "features": self.features,
+            "averaged_weights": self.averaged_weights,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Put Lightning's counters at the saved step; the DataModule serves what follows it."""
         self.task_steps_done = checkpoint[SECTION]["task_step"]
+        self.averaged_weights = checkpoint[SECTION]["averaged_weights"]
         if self.schedule is not None:
             loop, position = self.trainer.fit_loop, checkpoint["global_step"]
             loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = position

@@ -14,6 +14,7 @@ from compvqa.sources.files import find_file, locate
 from compvqa.sources.fingerprints import verified_sha256
 from compvqa.sources.layouts import REDRAWN_FEATURES, REDRAWN_PHOTOS
 from compvqa.sources.photos import Photos
+from compvqa.sources.pixels import PixelStore
 from compvqa.sources.store import VisualStore
 from compvqa.sources.table import QuestionTable
 
@@ -35,6 +36,8 @@ def redrawn_store(
 ) -> VisualStore | None:
     """The user's features for both sides, or else the run's own extractor's; None if there are neither."""
     files = [locate(name, root, "data.redrawn_features") for name in settings.redrawn_features]
+    if isinstance(main, PixelStore):
+        files = []
     if not files and not extract and (found := find_file(root, REDRAWN_FEATURES)):
         files = [found]
     ids = redrawn_image_ids(tables)
@@ -65,7 +68,7 @@ def check_redrawn(store: VisualStore, tables: Mapping[str, QuestionTable]) -> No
     pairs = {(a[key], b[key]) for key in a} if a.keys() == b.keys() else set(zip(a.values(), b.values(), strict=False))
     ids = np.array(sorted(pairs))
     for (original, redrawn), rows in zip(ids, store.rows_of(ids.ravel()).reshape(-1, 2), strict=True):
-        if np.array_equal(store.regions(rows[0])[0], store.regions(rows[1])[0]):
+        if store.same_image(*rows):
             raise UserError(
                 f"The redrawn image {redrawn} has the same features as its original {original}. "
                 "Side B needs ids of its own, with features from the redrawn photos."

@@ -78,11 +78,14 @@ class VisualStore:
         span = slice(self._offsets[part][local], self._offsets[part][local + 1])
         return self._features[part][span], self._boxes[part][span]
 
+    def same_image(self, first: int, second: int) -> bool:
+        return np.array_equal(self.regions(first)[0], self.regions(second)[0])
+
     def gather(self, rows: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Zero-padded features [n, R, width] and boxes [n, R, 4], and a mask [n, R], True on real regions."""
         images = [self.regions(row) for row in rows]
         counts = np.array([len(boxes) for _, boxes in images])
-        features = np.zeros((len(images), counts.max(), self.width), self._features[0].dtype)
+        features = np.zeros((len(images), counts.max(), self.width), images[0][0].dtype)
         boxes = np.zeros((len(images), counts.max(), 4), np.float32)
         for index, (image, count) in enumerate(zip(images, counts, strict=True)):
             features[index, :count], boxes[index, :count] = image

@@ -49,6 +49,7 @@ class LxmertSize(Settings):
 
 class LxmertSettings(BackboneSettings):
     type: str = "lxmert"
+    pixels: None = None
     size: LxmertSize | None = None  # for random weights; pre-trained ones bring their own
     tokeniser: Text = "google-bert/bert-base-uncased"
     max_tokens: int = Field(20, ge=3, le=512)  # with [CLS] and [SEP]

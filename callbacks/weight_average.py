@@ -1,0 +1,40 @@
+"""A moving average of the backbone's weights, which stands in for them in every evaluation."""
+
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+
+from compvqa.datamodules import Batch
+
+
+class WeightAverage(Callback):
+    """As in TensorFlow, the decay starts low, so that the random start is soon forgotten."""
+
+    def __init__(self, decay: float) -> None:
+        self._decay = decay
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.averaged_weights = {
+            name: pl_module.averaged_weights.get(name, weight).detach().to(weight.device, copy=True)
+            for name, weight in pl_module.backbone.named_parameters()
+        }
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        if batch.closes_step:
+            decay = min(self._decay, (1 + batch.position) / (10 + batch.position))
+            torch._foreach_lerp_(
+                list(pl_module.averaged_weights.values()), list(pl_module.backbone.parameters()), 1 - decay
+            )
+
+    def _swap(self, trainer: Trainer, pl_module: Any) -> None:
+        with torch.no_grad():
+            for average, weight in zip(
+                pl_module.averaged_weights.values(), pl_module.backbone.parameters(), strict=True
+            ):
+                held = weight.clone()
+                weight.copy_(average)
+                average.copy_(held)
+
+    on_validation_start = on_validation_end = _swap
