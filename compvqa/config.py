@@ -15,8 +15,9 @@ from compvqa.datamodules.plan import AuxiliarySettings
 from compvqa.experiment_files import compose, find_experiment
 from compvqa.lightning_modules import Backbone, BackboneSettings, Regulariser
 from compvqa.lightning_modules.optimisation import OptimiserSettings
+from compvqa.lightning_modules.zero_shot import ZeroShot
 from compvqa.mining import MiningStep
-from compvqa.plugins import find_class
+from compvqa.plugins import BUILT_IN, find_class
 from compvqa.setting_keys import essential, flatten
 from compvqa.slurm_script import ClusterSettings
 from compvqa.sources.cache import digest
@@ -49,7 +50,7 @@ class Config(Settings):
 @dataclass(frozen=True)
 class Experiment:
     config: Config
-    backbone_class: type[Backbone]
+    backbone_class: type[Backbone] | type[ZeroShot]
     backbone_settings: BackboneSettings
     regularisers: list[Regulariser]  # the active ones
     mining: dict[str, MiningStep]  # those that are needed, each after what it needs
@@ -83,7 +84,12 @@ def load_experiment(name: str | Path, overrides: Sequence[str] = ()) -> Experime
 
 def check_experiment(values: Mapping[str, Any]) -> Experiment:
     config = validated(Config, values)
-    backbone_class = find_class("backbone", config.backbone.get("type"), "backbone.type")
+    zero_shot = str(config.backbone.get("type")) in BUILT_IN["zero-shot model"]
+    if zero_shot and config.trainer.trains:
+        raise UserError("A zero-shot model cannot be trained, so trainer.max_epochs must be 0.")
+    backbone_class = find_class(
+        "zero-shot model" if zero_shot else "backbone", config.backbone.get("type"), "backbone.type"
+    )
     backbone_settings = validated(backbone_class.settings_type, config.backbone, "backbone")
     regularisers = []
     for name, block in config.regularisers.items():
@@ -95,7 +101,8 @@ def check_experiment(values: Mapping[str, Any]) -> Experiment:
     for regulariser in active:
         if regulariser.reads_word_states and backbone_class.lacks_word_states:
             raise UserError(
-                f"regularisers.{regulariser.name} needs word states that depend on the image, and this backbone has none: {backbone_class.lacks_word_states}."
+                f"regularisers.{regulariser.name} needs word states that depend on the image, and this backbone has "
+                f"none: {backbone_class.lacks_word_states}."
             )
 
     def mining_step(name: str) -> MiningStep:

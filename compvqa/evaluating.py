@@ -30,6 +30,7 @@ from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import launcher_rank, notice
 from compvqa.trainers import build_trainer
+from compvqa.zero_shot import zero_shot_outputs
 
 # The checkpoint fixes these, so an override would be recorded and have no effect.
 _TRAINED = """
@@ -105,17 +106,18 @@ def evaluate_initial_weights(experiment: Experiment) -> RunFolder:
     values["trainer"]["max_epochs"] = 0
     experiment = check_experiment({**values, "regularisers": {}})
     corpus = checked_corpus(experiment)
-    if experiment.backbone_settings.pretrained is None:
-        notice("Scoring random weights, as this experiment has no others. Name a trained run by its folder.")
     target = RunFolder(experiment.run_dir("initial"))
     facts: dict[str, Any] = {"checkpoint": "initial", "selected_on": None, "step": 0, "sources": {}}
-    _evaluate(experiment, initial_backbone(experiment, corpus), corpus, target, facts, {}, in_place=False)
+    backbone = initial_backbone(experiment, corpus) if issubclass(experiment.backbone_class, Backbone) else None
+    if backbone and experiment.backbone_settings.pretrained is None:
+        notice("Scoring random weights, as this experiment has no others. Name a trained run by its folder.")
+    _evaluate(experiment, backbone, corpus, target, facts, {}, in_place=False)
     return target
 
 
 def _evaluate(
     experiment: Experiment,
-    backbone: Backbone,
+    backbone: Backbone | None,
     corpus: Corpus,
     target: RunFolder,
     facts: Any,
@@ -125,12 +127,16 @@ def _evaluate(
     config, first_rank = experiment.config, launcher_rank() == 0
     if not in_place and target.checkpoints.exists():
         raise UserError(f"{target.path} holds a trained run, whose results would be lost. Choose another run_dir.")
-    trainer = build_trainer(config, callbacks=[EvaluationProgress()])
     with target.owned() if first_rank else nullcontext():
-        look_up_words(backbone, corpus, {})
-        module = VqaModule(backbone, corpus.store.identity, config.optimiser)
-        data = VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser)
-        outputs = run_model(trainer, module, data, mined_concepts(mining))
+        if backbone is None:
+            outputs, stated = zero_shot_outputs(experiment, corpus)
+            facts = facts | stated
+        else:
+            look_up_words(backbone, corpus, {})
+            trainer = build_trainer(config, callbacks=[EvaluationProgress()])
+            module = VqaModule(backbone, corpus.store.identity, config.optimiser)
+            data = VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser)
+            outputs = run_model(trainer, module, data, mined_concepts(mining))
         if first_rank:
             if not in_place:
                 target.begin(

@@ -74,7 +74,7 @@ def photo_extractor(experiment: Experiment) -> Extract | None:
         return partial(checked_pixel_store, grid)
     if pretrained and pretrained.extractor not in (None, extractor_name(features.from_photos)):
         return None
-    return partial(extract_store, features.from_photos, features.dtype, _mining_device(experiment))
+    return partial(extract_store, features.from_photos, features.dtype, mining_device(experiment))
 
 
 def checked_corpus(experiment: Experiment) -> Corpus:
@@ -116,7 +116,7 @@ def _checked(experiment: Experiment, extract: Extract | None) -> Corpus:
 def mine(experiment: Experiment, corpus: Corpus) -> Prepared:
     mined: dict[str, Artefact] = {}
     for name, step in experiment.mining.items():
-        mined[name] = step.build(Mine(corpus, dict(mined), _mining_device(experiment)))
+        mined[name] = step.build(Mine(corpus, dict(mined), mining_device(experiment)))
         if summary := mined[name].report.get("summary"):
             notice(summary)
     if torch.cuda.is_initialized():
@@ -138,6 +138,7 @@ def check_features(expected: Mapping[str, Any], corpus: Corpus, owner: object) -
 def initial_backbone(experiment: Experiment, corpus: Corpus) -> Backbone:
     """A function of the seed, the backbone's settings and the data: regularisers play no part."""
     settings = experiment.backbone_settings
+    assert issubclass(experiment.backbone_class, Backbone)
     blueprint = experiment.backbone_class.design(settings, corpus)
     torch.manual_seed(torch_seed(experiment.config.seed, "backbone"))
     backbone = experiment.backbone_class(settings, blueprint)
@@ -181,7 +182,7 @@ def plan_training(experiment: Experiment, prepared: Prepared, backbone: Backbone
     return Training(plan, experiment.config.trainer.validations(plan.epoch_task_steps), task, auxiliary)
 
 
-def _mining_device(experiment: Experiment) -> str:
+def mining_device(experiment: Experiment) -> str:
     trainer = experiment.config.trainer
     if trainer.accelerator == "cpu" or not torch.cuda.is_available():
         return "cpu"

@@ -1,7 +1,7 @@
 """Answers the evaluation splits, and writes predictions, per-question records and metrics."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -65,9 +65,11 @@ class Outputs:
     """What a model gave, per evaluation split."""
 
     answers: dict[str, list[str]]
-    grounding: dict[str, dict[str, Any]]  # recall, and under `mentions` each one's rank
-    unknown_words: dict[str, float]
-    examples: dict[str, list[dict[str, Any]]]
+    grounding: dict[str, dict[str, Any]] = field(default_factory=dict)  # `recall`, and its `mentions`
+    unknown_words: dict[str, float] = field(default_factory=dict)
+    examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    raw_answers: dict[str, list[str]] = field(default_factory=dict)  # before they were normalised
+    notes: list[str] = field(default_factory=list)
 
 
 def mined_concepts(mining: Mapping[str, Any]) -> list[str] | None:
@@ -113,6 +115,8 @@ def write_results(
     """
     concepts = mined_concepts(run.manifest().get("mining", {}))
     records = {split: _records(corpus, split, answers, concepts) for split, answers in outputs.answers.items()}
+    for split, texts in outputs.raw_answers.items():
+        records[split] = records[split].append_column("raw_prediction", [texts])
     if corpus.holdout:
         records["novel"] = records["val"].take(corpus.holdout.novel_rows)
     for split, table in records.items():
@@ -132,7 +136,7 @@ def write_results(
         rates = {"unknown_words": split, "unknown_words_a": f"{split}_a", "unknown_words_b": f"{split}_b"}
         scores |= {key: outputs.unknown_words[name] for key, name in rates.items() if name in outputs.unknown_words}
         notes = _notes(experiment, corpus, split, facts["selected_on"])
-        scores |= {**facts, "features": corpus.store.extractor, "notes": notes}
+        scores |= {"features": corpus.store.extractor, **facts, "notes": outputs.notes + notes}
     if corpus.awaiting_features:
         write_text(run.path / _PHOTO_LIST, "".join(f"{key}.jpg\n" for key in corpus.awaiting_features))
     run.update(published=published_figures(experiment, corpus))
@@ -166,7 +170,7 @@ def _notes(experiment: Experiment, corpus: Corpus, split: str, selected_on: str 
         notes.append("The data is synthetic (the toy world), so these scores say nothing about real data.")
         if split == "sps_word":
             notes.append("The toy paraphraser knows the test synonyms of sps_word, but not those of sps_rare_word.")
-    elif config.preset:
+    elif config.preset and issubclass(experiment.backbone_class, Backbone):
         notes.append(f"preset={config.preset} is a small model from random weights: no reproduction of a paper.")
     if split == "sps" and corpus.awaiting_features:
         notes.append(

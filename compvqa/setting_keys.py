@@ -9,7 +9,8 @@ SWEEP_FORMAT_VERSION = 1
 
 # How a run is carried out, as opposed to what it computes. These may change when it resumes.
 _OPERATIONAL = """
-    run_dir variant allow_code_change cluster cluster.* wandb.* checkpoint.every_n_steps backbone.activation_checkpointing
+    run_dir variant allow_code_change cluster cluster.* wandb.* checkpoint.every_n_steps
+    backbone.activation_checkpointing backbone.compile data.features.on_device
     data.features.stage_to data.num_workers data.micro_batch_size data.eval_batch_size
     data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size
     trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches

@@ -12,6 +12,12 @@ from compvqa.datamodules.tokeniser import Tokeniser
 from compvqa.sources.corpus import Corpus
 
 
+def shuffled(images: np.ndarray) -> np.ndarray:
+    """One cycle through all images, so that none keeps its place."""
+    cycle = stream(0, "shuffled images").permutation(len(images))
+    return images[np.roll(cycle, 1)[np.argsort(cycle)]]
+
+
 class Loader:
     """One split. A `row` is a question in its table; an `image` is an index into the table's `image_ids`."""
 
@@ -20,9 +26,8 @@ class Loader:
         self._store, self._store_rows = corpus.store_of(split), corpus.store_rows[split]
         self._unlabelled: Any = corpus.holdout.train_rows if corpus.holdout and split == corpus.settings.train else []
         self._answer_index = {answer: index for index, answer in enumerate(corpus.answers)}
-        if shuffle_images:  # one cycle through all images, so that none keeps its place
-            cycle = stream(0, "shuffled images").permutation(len(self._store_rows))
-            self._store_rows = self._store_rows[np.roll(cycle, 1)[np.argsort(cycle)]]
+        if shuffle_images:
+            self._store_rows = shuffled(self._store_rows)
 
     def texts(self, rows: Iterable[int]) -> list[str]:
         return self.table.values("text", rows)

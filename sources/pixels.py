@@ -65,14 +65,17 @@ class PixelStore(VisualStore):
     def fingerprint(self, rows: np.ndarray) -> str:
         return f"{self.extractor}:{sizes_fingerprint(map(Path, self._paths[rows]))}"
 
+    def path(self, row: int) -> Path:
+        return Path(self._paths[row])
+
     def regions(self, row: int) -> tuple[np.ndarray, np.ndarray]:
-        found = self._decoded.get(row) or self._grid.regions(load_photo(Path(self._paths[row])))
+        found = self._decoded.get(row) or self._grid.regions(load_photo(self.path(row)))
         if self._keeps:
             self._decoded[row] = found
         return found
 
     def same_image(self, first: int, second: int) -> bool:
-        return Path(self._paths[first]).read_bytes() == Path(self._paths[second]).read_bytes()
+        return self.path(first).read_bytes() == self.path(second).read_bytes()
 
 
 def checked_pixel_store(grid: PixelGrid, splits: Sequence[dict[str, Path]]) -> PixelStore:

@@ -12,3 +12,8 @@ variants:
   SUPS question: [regularisers.sups.variant=sups, regularisers.sups.modality=question]
   SUPS image: [regularisers.sups.variant=sups, regularisers.sups.modality=image]
   SUPS both: [regularisers.sups.variant=sups, regularisers.sups.modality=both]
+presets:
+  toy:
+    parallel: 2
+    variants:
+      SUPS both, shuffled: [regularisers.sups.shuffled=true]

@@ -15,6 +15,14 @@ def start_at_the_prior(layer: nn.Linear) -> None:
     nn.init.constant_(layer.bias, -math.log(layer.out_features))
 
 
+def pooled_head(width: int, answers: int) -> nn.Sequential:
+    """The head of LXMERT and UNITER, from CLS: a tanh pooler, then a hidden layer of twice the width."""
+    classifier = nn.Linear(2 * width, answers)
+    start_at_the_prior(classifier)
+    hidden = (nn.Linear(width, 2 * width), nn.GELU(), nn.LayerNorm(2 * width, eps=1e-12))
+    return nn.Sequential(nn.Linear(width, width), nn.Tanh(), *hidden, classifier)
+
+
 def pretraining_form(answer: str) -> str:
     """How LXMERT's pre-training list spells an answer."""
     answer = answer.lower().removesuffix(".").strip()

@@ -5,11 +5,11 @@ import math
 import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from compvqa.datamodules import Regions, Tokens
-from compvqa.lightning_modules.backbone import Blueprint, Encoding, Fused
+from compvqa.lightning_modules.backbone import Backbone, Blueprint, Encoding, Fused
 from compvqa.lightning_modules.backbones.answer_heads import start_at_the_prior
+from compvqa.lightning_modules.backbones.packing import Layout
 from compvqa.lightning_modules.backbones.word_vectors import WordBackbone, WordSettings, read_both_ways
 
 
@@ -31,24 +31,26 @@ class BaseSettings(WordSettings):
 class Block(nn.Module):
     """A post-norm transformer layer."""
 
-    def __init__(self, settings: BaseSettings) -> None:
+    def __init__(
+        self, settings: BaseSettings, activation: type[nn.Module] = nn.ReLU, inner_dropout: bool = True
+    ) -> None:
         super().__init__()
         width, self.heads = settings.width, settings.heads
         self.to_qkv, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.feed_forward = nn.Sequential(
             nn.Linear(width, settings.feed_forward),
-            nn.ReLU(),
-            nn.Dropout(settings.dropout),
+            activation(),
+            nn.Dropout(settings.dropout * inner_dropout),
             nn.Linear(settings.feed_forward, width),
         )
         self.attention_norm, self.output_norm = nn.LayerNorm(width, eps=1e-6), nn.LayerNorm(width, eps=1e-6)
         self.dropout = nn.Dropout(settings.dropout)
 
-    def forward(self, states: Tensor, allowed: Tensor) -> Tensor:
-        """states [B, S, d]; allowed [B, S, S] is True where the row's position may attend to the column's."""
-        q, k, v = self.to_qkv(states).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(q, k, v, allowed[:, None], self.dropout.p if self.training else 0.0)
-        states = self.attention_norm(states + self.dropout(self.merge(mixed.transpose(1, 2).flatten(2))))
+    def forward(self, states: Tensor, layout: Layout, allowed: Tensor) -> Tensor:
+        """states are packed; allowed [B, S or 1, S] is True where the row's position may attend to the column's."""
+        q, k, v = layout.by_head(self.to_qkv(states), 3 * self.heads).chunk(3, dim=1)
+        mixed = layout.attend(q, k, v, allowed, self.dropout.p if self.training else 0.0)
+        states = self.attention_norm(states + self.dropout(self.merge(mixed)))
         return self.output_norm(states + self.dropout(self.feed_forward(states)))
 
 
@@ -71,18 +73,29 @@ class Base(WordBackbone):
         return Encoding(read_both_ways(self.lstm, self.embed_words(tokens.ids), tokens.mask)[0], tokens.mask)
 
     def encode_image(self, regions: Regions) -> Encoding:
-        return Encoding(self.region_projection(regions.features.to(self.cls.dtype)), regions.mask)
+        layout = Layout(regions.mask)
+        return Encoding(
+            layout.unpack(self.region_projection(layout.pack(regions.features).to(self.cls.dtype))), regions.mask
+        )
 
     def fuse(self, question: Encoding, image: Encoding) -> Fused:
-        rows, words = question.mask.shape
-        states = torch.cat([self.cls.expand(rows, 1, -1), question.states, image.states], dim=1)
-        allowed = bottleneck_mask(question.mask, image.mask)
-        for block in self.blocks:
-            states = self.run_layer(block, states, allowed)
-        return Fused(states[:, 1 : 1 + words], states[:, 1 + words :], states[:, 0])
+        states = torch.cat([self.cls.expand(len(question.mask), 1, -1), question.states, image.states], dim=1)
+        return single_stream(
+            self, self.blocks, states, bottleneck_mask(question.mask, image.mask), question.mask.shape[1]
+        )
 
     def logits(self, fused: Fused) -> Tensor:
         return self.head(fused.summary)
+
+
+def single_stream(backbone: Backbone, blocks: nn.ModuleList, states: Tensor, allowed: Tensor, words: int) -> Fused:
+    """Run the blocks over [CLS; words; regions]. The real positions are those that CLS may attend to."""
+    layout = Layout(allowed[:, 0])
+    states = layout.pack(states)
+    for block in blocks:
+        states = backbone.run_layer(block, states, layout, allowed)
+    states = layout.unpack(states)
+    return Fused(states[:, 1 : 1 + words], states[:, 1 + words :], states[:, 0])
 
 
 def bottleneck_mask(words: Tensor, regions: Tensor) -> Tensor:

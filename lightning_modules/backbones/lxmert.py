@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor
-from torch.nn import functional as F
 
 from compvqa.datamodules import Regions, Tokeniser, Tokens
 from compvqa.datamodules.tokeniser import bert_definition
@@ -19,32 +18,21 @@ from compvqa.lightning_modules.backbone import (
     Pretrained,
 )
 from compvqa.lightning_modules.backbones.answer_heads import matching_rows, remapped, start_at_the_prior
+from compvqa.lightning_modules.backbones.two_streams import (
+    LxmertSize,
+    cross,
+    encode_regions,
+    encode_words,
+    prepare_encoder,
+)
 from compvqa.sources.answers import read_answer_list
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.hub import loading_model
 from compvqa.sources.progress import notice
-from compvqa.sources.settings import Settings, Text
+from compvqa.sources.settings import Text
 
 _ANSWER_ROWS = ("answer_head.logit_fc.3.weight", "answer_head.logit_fc.3.bias")
-
-
-class LxmertSize(Settings):
-    """Fields of transformers' `LxmertConfig`; the defaults are LXMERT-base."""
-
-    hidden_size: PositiveInt = 768
-    num_attention_heads: PositiveInt = 12
-    intermediate_size: PositiveInt = 3072
-    l_layers: int = Field(9, ge=0)
-    r_layers: int = Field(5, ge=0)
-    x_layers: PositiveInt = 5
-    initializer_range: PositiveFloat = 0.02
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> "LxmertSize":
-        if self.hidden_size % self.num_attention_heads:
-            raise ValueError("hidden_size must be a multiple of num_attention_heads")
-        return self
 
 
 class LxmertSettings(BackboneSettings):
@@ -83,13 +71,7 @@ class Lxmert(ClassifierBackbone):
         self.model: Any = LxmertForQuestionAnswering(config)
         self.width = config.hidden_size
         start_at_the_prior(self.model.answer_head.logit_fc[-1])
-        # From random weights, boxes in 0..1 all point one way, and the LayerNorm after this hides their size.
-        box_layer = self.model.lxmert.encoder.visn_fc.box_fc
-        box_layer.bias.data = -0.5 * box_layer.weight.data.sum(dim=1)
-        # The answer is read from the text side, so no gradient reaches the last visual block.
-        last = self.model.lxmert.encoder.x_layers[-1]
-        for dead in (last.visn_self_att, last.visn_inter, last.visn_output):
-            dead.requires_grad_(False)
+        prepare_encoder(self.model.lxmert.encoder)
 
     @classmethod
     def design(cls, settings: LxmertSettings, corpus: Corpus) -> Blueprint:
@@ -139,53 +121,18 @@ class Lxmert(ClassifierBackbone):
         self.model.load_state_dict(weights)
 
     def encode_question(self, tokens: Tokens) -> Encoding:
-        states = self.model.lxmert.embeddings(tokens.ids, torch.zeros_like(tokens.ids))
-        for layer in self.model.lxmert.encoder.layer:
-            states = _self_block(layer.attention, layer.intermediate, layer.output, states, tokens.mask)
-        return Encoding(states, tokens.mask)
+        embedded = self.model.lxmert.embeddings(tokens.ids, torch.zeros_like(tokens.ids))
+        return encode_words(self.model.lxmert.encoder, embedded, tokens.mask, self.run_layer)
 
     def encode_image(self, regions: Regions) -> Encoding:
-        encoder = self.model.lxmert.encoder
-        states = encoder.visn_fc(regions.features.to(self.model.dtype), regions.boxes.to(self.model.dtype))
-        for layer in encoder.r_layers:
-            states = _self_block(layer.attention, layer.intermediate, layer.output, states, regions.mask)
-        return Encoding(states, regions.mask)
+        return encode_regions(self.model.lxmert.encoder, regions, self.run_layer)
 
     def fuse(self, question: Encoding, image: Encoding) -> Fused:
-        words, regions = question.states, image.states
-        layers = self.model.lxmert.encoder.x_layers
-        for layer in layers:
-            cross = layer.visual_attention  # one module serves both directions, from the layer's inputs
-            seen = _attend(cross.att, cross.output, words, regions, image.mask)
-            if layer is not layers[-1]:
-                read = _attend(cross.att, cross.output, regions, words, question.mask)
-                regions = _self_block(layer.visn_self_att, layer.visn_inter, layer.visn_output, read, image.mask)
-            words = _self_block(layer.lang_self_att, layer.lang_inter, layer.lang_output, seen, question.mask)
+        words, regions = cross(self.model.lxmert.encoder, question, image, self.run_layer)
         return Fused(words, regions, self.model.lxmert.pooler(words))
 
     def logits(self, fused: Fused) -> Tensor:
         return self.model.answer_head(fused.summary)
-
-
-def _attend(attention: Any, output: Any, states: Tensor, context: Tensor, context_mask: Tensor) -> Tensor:
-    """transformers' attention block for LXMERT, through torch's fused kernel."""
-
-    def by_head(projected: Tensor) -> Tensor:
-        return projected.unflatten(2, (attention.num_attention_heads, -1)).transpose(1, 2)
-
-    mixed = F.scaled_dot_product_attention(
-        by_head(attention.query(states)),
-        by_head(attention.key(context)),
-        by_head(attention.value(context)),
-        attn_mask=context_mask[:, None, None, :],
-        dropout_p=attention.dropout.p if attention.training else 0.0,
-    )
-    return output(mixed.transpose(1, 2).flatten(2), states)
-
-
-def _self_block(block: Any, intermediate: Any, output: Any, states: Tensor, mask: Tensor) -> Tensor:
-    attended = _attend(block.self, block.output, states, states, mask)
-    return output(intermediate(attended), attended)
 
 
 def _published_weights(pretrained: Pretrained) -> dict[str, Tensor]:

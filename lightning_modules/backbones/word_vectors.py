@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from itertools import compress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from compvqa.datamodules import Tokeniser
 from compvqa.datamodules.tokeniser import word_level_definition
 from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, ClassifierBackbone
+from compvqa.lightning_modules.backbones import packing
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
 from compvqa.sources.files import locate, read_lines
@@ -85,12 +87,41 @@ class WordBackbone(ClassifierBackbone):
         return torch.where((ids >= trained)[..., None], self.looked_up[(ids - trained).clamp(min=0)], vectors)
 
 
+class PlacedWords(nn.Module):
+    """BERT's text embedding over word vectors: a learned CLS, then the words, each with its position."""
+
+    def __init__(self, settings: WordSettings, width: int, dropout: float) -> None:
+        super().__init__()
+        self.projection, self.norm = nn.Linear(settings.word_width, width), nn.LayerNorm(width, eps=1e-12)
+        self.positions = nn.Parameter(0.02 * torch.randn(1 + settings.max_tokens, width))  # CLS is the first
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, vectors: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """States [B, 1 + L, d] and their mask."""
+        states = nn.functional.pad(self.projection(vectors), (0, 0, 1, 0)) + self.positions[: 1 + mask.shape[1]]
+        return self.dropout(self.norm(states)), nn.functional.pad(mask, (1, 0), value=True)
+
+
 def read_both_ways(rnn: nn.RNNBase, vectors: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """A bidirectional RNN's states [B, L, d], and its two final states side by side [B, d]. Padding is not read."""
-    lengths = mask.sum(dim=1).clamp(min=1).cpu()
     # cuDNN runs an RNN in float16 under any autocast, which overflows where bfloat16 was asked for.
-    with torch.autocast(vectors.device.type, enabled=False):
-        precise = vectors.to(next(rnn.parameters()).dtype)
-        states, last = rnn(pack_padded_sequence(precise, lengths, batch_first=True, enforce_sorted=False))
-    hidden = last[0] if isinstance(last, tuple) else last
-    return pad_packed_sequence(states, batch_first=True, total_length=mask.shape[1])[0], torch.cat(list(hidden), dim=1)
+    with torch.autocast(vectors.device.type, enabled=False) if vectors.is_cuda or vectors.is_cpu else nullcontext():
+        read = _packed if packing.worth_packing(mask) else _twice
+        states = read(rnn, vectors.to(next(rnn.parameters()).dtype), mask.sum(dim=1).clamp(min=1))
+    last = states.take_along_dim((mask.sum(dim=1) - 1).clamp(min=0)[:, None, None], dim=1)[:, 0]
+    return states, torch.cat([last[:, : rnn.hidden_size], states[:, 0, rnn.hidden_size :]], dim=1)
+
+
+def _packed(rnn: nn.RNNBase, vectors: Tensor, lengths: Tensor) -> Tensor:
+    states = rnn(pack_padded_sequence(vectors, lengths, batch_first=True, enforce_sorted=False))[0]
+    return pad_packed_sequence(states, batch_first=True, total_length=vectors.shape[1])[0]
+
+
+def _twice(rnn: nn.RNNBase, vectors: Tensor, lengths: Tensor) -> Tensor:
+    """Packing needs the lengths on the host. So each row is also read with its padding first, for the way back."""
+    places, lengths = torch.arange(vectors.shape[1], device=vectors.device)[:, None], lengths[:, None, None]
+    padded_first = vectors.take_along_dim((places + lengths) % len(places), dim=1)
+    forwards, backwards = rnn(torch.cat([vectors, padded_first]))[0].chunk(2)
+    backwards = backwards.take_along_dim((places - lengths) % len(places), dim=1)
+    states = torch.cat([forwards[..., : rnn.hidden_size], backwards[..., rnn.hidden_size :]], dim=2)
+    return states.masked_fill(places >= lengths, 0)

@@ -115,7 +115,7 @@ def test_glove_words_from_outside_training_are_looked_up(tmp_path):
     (tmp_path / "glove.txt").write_text("dog 1 2\npuppy 3 4\nkitten 5 6\nseat 7 8\n")
     glove = [f"backbone.glove={tmp_path}/glove.txt", "backbone.word_width=2", "backbone.extra_words=null"]
     backbone = assembled(small("vqa2_base", *glove, "regularisers.sups={}"))[0].backbone
-    assert backbone._embed(backbone.tokeniser(["puppy dog kitten"]).ids).tolist() == [[[3, 4], [1, 2], [5, 6]]]
+    assert backbone.embed_words(backbone.tokeniser(["puppy dog kitten"]).ids).tolist() == [[[3, 4], [1, 2], [5, 6]]]
     torch.testing.assert_close(backbone.state_dict(), assembled(small("vqa2_base", *glove))[0].backbone.state_dict())
 
     run = trained(tmp_path / "run", "vqa2_base", *glove, "data.toy.evaluation_images=30", ONE_STEP)

@@ -3,6 +3,7 @@ import torch
 
 from compvqa.config import load_experiment
 from compvqa.lightning_modules.backbones.base import bottleneck_mask
+from compvqa.lightning_modules.backbones.packing import Layout
 from compvqa.lightning_modules.optimisation import learning_rate
 from helpers import assembled, small
 
@@ -17,7 +18,8 @@ def test_within_one_layer_words_do_not_depend_on_regions(base):
     backbone = base[0]
     torch.manual_seed(0)
     states = torch.randn(1, 1 + 3 + 4, backbone.width, requires_grad=True)
-    outputs = backbone.blocks[0](states, bottleneck_mask(torch.ones(1, 3, dtype=bool), torch.ones(1, 4, dtype=bool)))
+    allowed = bottleneck_mask(torch.ones(1, 3, dtype=bool), torch.ones(1, 4, dtype=bool))
+    outputs = backbone.blocks[0](states[0], Layout(allowed[:, 0]), allowed)[None]
     reach = [
         torch.autograd.grad(outputs[0, i, 0], states, retain_graph=True)[0][0].any(dim=1).tolist() for i in range(8)
     ]

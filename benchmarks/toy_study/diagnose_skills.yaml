@@ -1,0 +1,13 @@
+# Why the two losses do not help on the toy world: the rate, the references, or the length of training?
+experiment: vqa2_base_skills_concepts
+overrides: [preset=toy, data.toy.evaluation_images=900, "data.sps=[]"]
+holdouts: ["counting:animals"]
+variants:
+  Base: [regularisers.grounding=null, regularisers.skill=null]
+  Base, lr 8e-3: [regularisers.grounding=null, regularisers.skill=null, optimiser.lr=8e-3]
+  weight 1, CCC: [regularisers.grounding.weight=1, regularisers.skill.weight=1]
+  weight 1, random: [regularisers.grounding.weight=1, regularisers.skill.weight=1, mining.ccc_references.selection=random]
+  Base, 24 epochs:
+    overrides: [regularisers.grounding=null, regularisers.skill=null, trainer.max_epochs=24]
+    against: Base
+  both, 24 epochs: {overrides: [trainer.max_epochs=24], against: "Base, 24 epochs"}

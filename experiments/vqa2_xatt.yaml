@@ -1,0 +1,3 @@
+# X-Att, a two-stream transformer from scratch, on all of VQA v2's training labels.
+#   make data NAME=vqa2 && make exp NAME=vqa2_xatt
+parts: [vqa2, xatt]

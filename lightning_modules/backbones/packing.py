@@ -1,0 +1,36 @@
+"""Leaves padding out of the layers that treat each position alone, which is most of a transformer's work."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def worth_packing(mask: Tensor) -> bool:
+    """On a GPU, finding the real positions would make the host wait, and cost more than the padding."""
+    return mask.device.type == "cpu" and not torch.compiler.is_compiling() and not bool(mask.all())
+
+
+class Layout:
+    """The real positions of a [B, S] batch. Packed states are [N, d], where N is their count or else B * S."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask = mask
+        self._real = mask.flatten().nonzero()[:, 0] if worth_packing(mask) else None
+
+    def pack(self, states: Tensor) -> Tensor:
+        flat = states.flatten(0, 1)
+        return flat if self._real is None else flat.index_select(0, self._real)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        if self._real is not None:
+            packed = packed.new_zeros(self.mask.numel(), packed.shape[1]).index_copy_(0, self._real, packed)
+        return packed.unflatten(0, self.mask.shape)
+
+    def by_head(self, packed: Tensor, heads: int) -> Tensor:
+        """[B, heads, S, d / heads]"""
+        return self.unpack(packed).unflatten(2, (heads, -1)).transpose(1, 2)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor, dropout: float) -> Tensor:
+        """Attention on tensors from `by_head`, packed again. `allowed` is [B, S or 1, keys]."""
+        mixed = F.scaled_dot_product_attention(queries, keys, values, allowed[:, None], dropout)
+        return self.pack(mixed.transpose(1, 2).flatten(2))
