@@ -1,0 +1,3 @@
+# XNM on all of VQA v2's training labels.
+#   make data NAME=vqa2 && make exp NAME=vqa2_xnm
+parts: [vqa2, xnm]
