@@ -117,7 +117,7 @@ class GenerativeBackbone(Backbone):
         if lost := [answer for answer in self.blueprint.answers if answer not in reachable]:
             notice(
                 f"{len(lost)} answers cannot be generated, as they exceed backbone.max_answer_tokens or have "
-                f"another answer's tokens: {some_of(lost, 3)}."
+                f"another answer's tokens: {some_of(lost, 3)}"
             )
 
     def task_loss(self, fused: Fused, targets: Targets) -> Tensor:
