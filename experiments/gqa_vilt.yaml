@@ -1,0 +1,3 @@
+# ViLT fine-tuned on GQA's balanced train split. It reads the photos, and needs no region features.
+#   make data NAME=gqa && make exp NAME=gqa_vilt
+parts: [gqa, vilt]
