@@ -18,6 +18,7 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps torchscale  # an oracle in tests; it pins an old timm
 	touch $@
 
 demo: setup
@@ -33,7 +34,7 @@ sweep: setup
 	$(BIN)/compvqa sweep $(or $(NAME),$(error Name a sweep: make sweep NAME=sups_ablation)) $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # mypy cannot follow the folder mapping in pyproject.toml, so it checks a package made of links.
 lint: setup
@@ -44,4 +45,4 @@ lint: setup
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache compvqa
 
 bench: setup
-	$(BIN)/python benchmarks/steps.py $(ARGS)
+	$(BIN)/python benchmarks/bench.py $(ARGS)

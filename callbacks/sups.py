@@ -1,15 +1,18 @@
 """SUPS: train on each sample's reconstruction from its support sets. See docs/sups.md."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any, Literal, cast
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
+from compvqa.callbacks.sups_bank import Bank
 from compvqa.callbacks.sups_draws import Pool, SupportDraws
 from compvqa.callbacks.sups_math import contrastive_loss, cosine, reconstruct, reconstruct_aligned
-from compvqa.datamodules import Draws, Targets
+from compvqa.datamodules import Draws, Regions, Targets
 from compvqa.lightning_modules import Backbone, Encoding, Regulariser, RegulariserSettings, TaskPass, Term
 from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus
@@ -26,6 +29,9 @@ class SupsSettings(RegulariserSettings):
     lambda_c: NonNegativeFloat = 1.0
     alignment: Literal["position", "token"] = "position"
     shuffled: bool = False  # a control: every row gets the support set of a random other
+    # Cheaper methods than the paper's: no gradient through supports; or that, and image supports from a bank.
+    shortcut: Literal["none", "frozen", "bank"] = "none"
+    bank_size: PositiveInt = 80_000  # images; GQA trains on about 72,000
 
 
 class Sups(Regulariser):
@@ -67,16 +73,11 @@ class Sups(Regulariser):
     def losses(self, backbone: Backbone, heads: None, drawn: dict[str, Pool], task: TaskPass | None) -> dict[str, Term]:
         assert task is not None
         originals = {"question": task.question, "image": task.image}
-        encoders: dict[str, Callable[[Any], Encoding]] = {
-            "question": backbone.encode_question,
-            "image": backbone.encode_image,
-        }
         substitutes, positives, negatives = {}, [], []
         for modality, draw in drawn.items():
-            others = [] if draw.others is None else [encoders[modality](draw.others)]
-            pool = Encoding.concatenate([originals[modality], *others])
+            pool = self._pool(backbone, modality, originals[modality], draw)
             if draw.negatives is None:
-                substitutes[modality] = pool[draw.supports[:, 0]]
+                substitutes[modality] = self._as_supports(pool)[draw.supports[:, 0]]
             else:
                 substitutes[modality], positive, negative = self._reconstruct(pool, draw.supports, draw.negatives)
                 positives.append(positive)
@@ -93,6 +94,34 @@ class Sups(Regulariser):
             terms["contrastive"] = Term(contrastive_loss(positives, negatives).mean(), self.settings.lambda_c)
         return terms
 
+    def caveats(self) -> list[str]:
+        shortcut = self.settings.shortcut
+        return [f"SUPS with shortcut={shortcut} is a cheaper method, not the paper's."] * (shortcut != "none")
+
+    @cached_property
+    def _bank(self) -> Bank:
+        return Bank(self.settings.bank_size)
+
+    def _pool(self, backbone: Backbone, modality: str, own: Encoding, draw: Pool) -> Encoding:
+        """The pass's own rows, then its other supports and negatives."""
+        encode: Callable[[Any], Encoding] = backbone.encode_image if modality == "image" else backbone.encode_question
+        rows, banked = len(own.mask), modality == "image" and self.settings.shortcut == "bank"
+        if banked:
+            self._bank.put(draw.items[:rows], own)
+        if draw.others is None:
+            return own
+        with nullcontext() if self.settings.shortcut == "none" else torch.no_grad():
+            others = (
+                self._bank.encodings(draw.items[rows:], cast(Regions, draw.others), encode)
+                if banked
+                else encode(draw.others)
+            )
+        return Encoding.concatenate([own, others.to(own.states.dtype)])
+
+    def _as_supports(self, pool: Encoding) -> Encoding:
+        """Under a shortcut the pass's own rows are cut off too, or the gradient would depend on the ranks."""
+        return pool if self.settings.shortcut == "none" else pool.detach()
+
     def _counts(self) -> dict[str, int]:
         counts = {"question": self.settings.k_q, "image": self.settings.k_v}
         return {
@@ -107,7 +136,7 @@ class Sups(Regulariser):
         precise = torch.promote_types(pool.states.dtype, torch.float32)  # bfloat16 cannot rank close cosines
         with torch.autocast(pool.states.device.type, enabled=False):
             exact = pool.to(precise)
-            original = exact[: len(supports)]
+            original, exact = exact[: len(supports)], self._as_supports(exact)
             rebuilt = method(original, exact, supports)
             return (
                 rebuilt.to(pool.states.dtype),

@@ -20,6 +20,7 @@ class Pool(NamedTuple):
     others: Tokens | Regions | None
     supports: Tensor  # [B, K]
     negatives: Tensor | None  # [B]
+    items: Sequence[Any] = ()  # what each index stands for: a text, or an image's number
 
 
 @dataclass
@@ -102,7 +103,7 @@ class SupportDraws:
         negatives = None
         if self.negatives:
             negatives = torch.tensor([place_of(batch[row]) for row in choose_negatives(batch, rng)[step.own]])
-        return Pool(load(others) if others else None, indices, negatives)
+        return Pool(load(others) if others else None, indices, negatives, own + others)
 
 
 def _sample(sets: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -23,7 +23,9 @@ _SET_BY_A_HOLDOUT = ("checkpoint.report", "mining.concepts")
 def compare_folders(paths: Sequence[Path], out: Path | None) -> str:
     plans = [_plan(path) for path in paths if (path / "sweep.json").exists()]
     runs = _read_runs([run for path in paths for run in _runs_in(path)])
-    against = {name: baseline for plan in plans for name, baseline in plan["against"].items()}
+    labels = {run.name: run.variant for run in reversed(runs)}  # a label may add to the name
+    pairs = (pair for plan in plans for pair in plan["against"].items())
+    against = {labels.get(name, name): labels.get(baseline, baseline) for name, baseline in pairs}
     comparison = compare(runs, [name for plan in plans for name in plan["holdouts"]], against)
     if missing := sum(len(plan["runs"]) for plan in plans) + len(paths) - len(plans) - len(runs):
         comparison.notes.insert(0, f"Warning: {missing} of the sweep's runs are not finished, and are left out.")
@@ -65,8 +67,10 @@ def _read_runs(paths: Sequence[Path]) -> list[FinishedRun]:
         detail = ", ".join(f"{key.rpartition('.')[2]}={own.get(key)}" for key in keys)
         detail = detail if len(keys) < 4 else digest([own.get(key) for key in keys])[:6]
         label = f"{name} ({detail})" if keys else name
+        shortcuts = [value for key, value in own.items() if key.endswith(".shortcut") and value != "none"]
+        label += "".join(f" [{shortcut}]" for shortcut in shortcuts if shortcut not in label)
         metrics = read_json(path / "metrics.json")
-        runs.append(FinishedRun(path, label, own, manifest, metrics))
+        runs.append(FinishedRun(path, name, label, own, manifest, metrics))
     return runs
 
 

@@ -11,7 +11,17 @@ BUILT_IN = {
     "backbone": {
         "base": "compvqa.lightning_modules.backbones.base.Base",
         "lxmert": "compvqa.lightning_modules.backbones.lxmert.Lxmert",
+        "beit3": "compvqa.lightning_modules.backbones.beit3.Beit3",
+        "mac": "compvqa.lightning_modules.backbones.mac.Mac",
+        "mplug": "compvqa.lightning_modules.backbones.mplug.Mplug",
+        "stacknmn": "compvqa.lightning_modules.backbones.stacknmn.StackNmn",
+        "vilt": "compvqa.lightning_modules.backbones.vilt.Vilt",
+        "vlt5": "compvqa.lightning_modules.backbones.vlt5.VlT5",
+        "xatt": "compvqa.lightning_modules.backbones.xatt.XAtt",
+        "xbert": "compvqa.lightning_modules.backbones.xbert.XBert",
+        "xnm": "compvqa.lightning_modules.backbones.xnm.Xnm",
     },
+    "zero-shot model": {"zero_shot": "compvqa.lightning_modules.zero_shot.ZeroShot"},
     "regulariser": {
         "grounding": "compvqa.callbacks.concept_grounding.ConceptGrounding",
         "mlm": "compvqa.callbacks.masked_words.MaskedWords",
@@ -28,6 +38,7 @@ BUILT_IN = {
 }
 _BASES = {
     "backbone": "compvqa.lightning_modules.Backbone",
+    "zero-shot model": "compvqa.lightning_modules.zero_shot.ZeroShot",
     "regulariser": "compvqa.lightning_modules.Regulariser",
     "mining step": "compvqa.mining.MiningStep",
 }

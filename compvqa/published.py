@@ -16,6 +16,7 @@ _NOT_RECIPE = """
     name seed trainer.precision trainer.deterministic checkpoint.* regularisers.sups.lambda_*
     data.root data.sps data.sps_root data.redrawn_features data.ood data.evaluate data.grounding.* data.holdout
     data.features.files data.features.extractor data.features.colour_order data.features.dtype
+    data.features.source
 """
 
 
@@ -42,17 +43,17 @@ def _is_the_papers_data(paper: Mapping[str, Any], corpus: Corpus) -> bool:
 
 def published_figures(experiment: Experiment, corpus: Corpus) -> dict[str, Any]:
     """`figures` by the name of a report's column, and the `notes` that go with them; or nothing."""
+    holdout = experiment.config.data.holdout
     for paper in read_published().values():
-        if not _is_the_papers_data(paper, corpus):
+        if not _is_the_papers_data(paper, corpus) or (
+            holdout not in paper["columns"] if paper.get("holdouts") else holdout
+        ):
             continue
         for row in paper["rows"]:
             name, *overrides = row["run"].split()
+            overrides.append(f"data.holdout={holdout or 'null'}")  # a hold-out brings a mining step with it
             if _recipe(load_experiment(name, overrides)) == _recipe(experiment):
-                holdout, columns = experiment.config.data.holdout, zip(paper["columns"], row["figures"], strict=False)
-                figures = {
-                    column: value
-                    for column, value in columns
-                    if value is not None and (column == holdout if paper.get("holdouts") else not holdout)
-                }
+                listed = zip(paper["columns"], row["figures"], strict=False)
+                figures = {column: value for column, value in listed if value is not None and holdout in (None, column)}
                 return {"figures": figures, "notes": [paper["note"]]} if figures else {}
     return {}

@@ -165,7 +165,7 @@ def _records(corpus: Corpus, split: str, predictions: list[str], concepts: list[
 def _notes(experiment: Experiment, corpus: Corpus, split: str, selected_on: str | None) -> list[str]:
     """What a reader must know before quoting the split's figures."""
     config, pretrained = experiment.config, experiment.backbone_settings.pretrained
-    notes = []
+    notes = [note for regulariser in experiment.regularisers for note in regulariser.caveats()]
     if config.data.toy:
         notes.append("The data is synthetic (the toy world), so these scores say nothing about real data.")
         if split == "sps_word":

@@ -75,6 +75,8 @@ def _train(
     assert backbone is not None
     backbone.settings = experiment.backbone_settings  # a resumed run may change the operational ones
     look_up_words(backbone, corpus, prepared.mined)
+    if backbone.settings.compile:
+        backbone.compile_passes()
     schedule = plan_training(experiment, prepared, backbone)
     audit = audit_holdout(prepared, schedule) if corpus.holdout else None
     position, log_rows = (last["global_step"], last["callbacks"]["Journal"]["log_rows"]) if last else (0, 0)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from compvqa.datamodules.batches import Regions, Samples, Targets, Tokens
+from compvqa.datamodules.device_store import Places
 from compvqa.datamodules.plan import Step, stream
 from compvqa.datamodules.tokeniser import Tokeniser
 from compvqa.sources.corpus import Corpus
@@ -26,6 +27,7 @@ class Loader:
         self._store, self._store_rows = corpus.store_of(split), corpus.store_rows[split]
         self._unlabelled: Any = corpus.holdout.train_rows if corpus.holdout and split == corpus.settings.train else []
         self._answer_index = {answer: index for index, answer in enumerate(corpus.answers)}
+        self.places: Places | None = None  # set where the features wait on the device
         if shuffle_images:
             self._store_rows = shuffled(self._store_rows)
 
@@ -39,6 +41,8 @@ class Loader:
         return self.tokeniser(texts)
 
     def regions(self, images: Sequence[int] | np.ndarray) -> Regions:
+        if self.places:
+            return self.places.regions(np.asarray(images))
         return Regions(*map(torch.from_numpy, self._store.gather(self._store_rows[np.asarray(images)])))
 
     def targets(self, rows: np.ndarray) -> Targets:

@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch.utils.data import DataLoader, Dataset
 
 from compvqa.datamodules.batches import Batch, Samples
+from compvqa.datamodules.device_store import DeviceStore, Places
 from compvqa.datamodules.loading import Draws, Loader
 from compvqa.datamodules.plan import StepPlan
 from compvqa.datamodules.tokeniser import Tokeniser
@@ -109,6 +110,10 @@ class VqaDataModule(LightningDataModule):
         super().__init__()
         self.corpus, self.settings, self.tokeniser, self.training = corpus, settings, tokeniser, training
         self.test_split = settings.evaluation_splits[-1]  # the one that `Trainer.test` answers
+        self._on_device: tuple[Places, DeviceStore] | None = None
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self._on_device[1].fill(batch) if self._on_device and isinstance(batch, Batch) else batch
 
     def train_dataloader(self) -> DataLoader[Any]:
         """What is left of the current stretch, so a resumed run loads nothing that it has used."""
@@ -116,6 +121,11 @@ class VqaDataModule(LightningDataModule):
         trainer = self.trainer
         end = self.training.stretch_ends[self.training.stretch_of(trainer.global_step)]
         load = Loader(self.corpus, self.settings.train, self.tokeniser)
+        if self.settings.features.on_device:
+            if self._on_device is None:
+                places = Places.of(self.corpus.store, self.corpus.store_rows[self.settings.train])
+                self._on_device = places, DeviceStore(places, trainer.strategy.root_device)
+            load.places = self._on_device[0]
         shares = (trainer.accumulate_grad_batches, trainer.global_rank, trainer.world_size)
         return self._serve(PlannedBatches(self.training, load, range(trainer.global_step, end), *shares), trainer)
 

@@ -44,7 +44,8 @@ class Column(NamedTuple):
 @dataclass(frozen=True)
 class FinishedRun:
     path: Path
-    variant: str
+    name: str
+    variant: str  # the name, and whatever tells the run from others of that name
     settings: Mapping[str, Any]  # flat
     manifest: Mapping[str, Any]
     metrics: Mapping[str, Mapping[str, Any]]

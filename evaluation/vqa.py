@@ -1,12 +1,18 @@
 """VQA accuracy, under each of the normalisation rules that published figures use."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from compvqa.evaluation.scores import Matching, Mean, MeanPerKey
 from compvqa.sources.errors import UserError
 from compvqa.sources.questions import Question
 from compvqa.sources.vqa_text import MIN_ANNOTATORS, Rule, leave_one_out_score, normalised, trimmed, without_punctuation
+
+
+@lru_cache(maxsize=1 << 18)
+def comparable(answer: str) -> str:
+    return normalised(trimmed(answer))
 
 
 def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> float:
@@ -21,14 +27,16 @@ def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> f
             f"Question {question.id} has no annotators' answers, which VQA accuracy needs. "
             "Use the official annotation file; LXMERT's files keep only soft targets."
         )
-    prediction = trimmed(prediction)
-    answers = question.answers if rule == "legacy" else [trimmed(answer) for answer in question.answers]
-    unanimous = len(set(answers)) == 1
-    if rule != "official" or not unanimous:
-        prediction = normalised(prediction)
-    if rule == "normalized" or not unanimous:
-        answers = list(map(without_punctuation if rule == "legacy" else normalised, answers))
-    matches = answers.count(prediction)
+    prediction, answers = trimmed(prediction), question.answers
+    unanimous = rule != "normalized" and len(set(answers if rule == "legacy" else map(trimmed, set(answers)))) == 1
+    if not unanimous:
+        matches = list(map(without_punctuation if rule == "legacy" else comparable, answers)).count(
+            comparable(prediction)
+        )
+    elif rule == "legacy":
+        matches = answers.count(comparable(prediction))
+    else:
+        matches = len(answers) * (trimmed(answers[0]) == prediction)
     return leave_one_out_score(matches, len(answers)) if len(answers) >= MIN_ANNOTATORS else float(matches > 0)
 
 

@@ -29,6 +29,9 @@ class Encoding:
     def __getitem__(self, rows: Tensor | slice) -> "Encoding":
         return Encoding(self.states[rows], self.mask[rows], {name: x[rows] for name, x in self.extras.items()})
 
+    def detach(self) -> "Encoding":
+        return Encoding(self.states.detach(), self.mask, {name: x.detach() for name, x in self.extras.items()})
+
     def to(self, dtype: torch.dtype) -> "Encoding":
         return Encoding(self.states.to(dtype), self.mask, {name: x.to(dtype) for name, x in self.extras.items()})
 
@@ -36,8 +39,9 @@ class Encoding:
     def concatenate(parts: Sequence["Encoding"]) -> "Encoding":
         """Stack the rows, padding to the longest part."""
         length = max(part.mask.shape[1] for part in parts)
-        states = [F.pad(part.states, (0, 0, 0, length - part.mask.shape[1])) for part in parts]
-        masks = [F.pad(part.mask, (0, length - part.mask.shape[1])) for part in parts]
+        gaps = [(part, length - part.mask.shape[1]) for part in parts]
+        states = [F.pad(part.states, (0, 0, 0, gap)) if gap else part.states for part, gap in gaps]
+        masks = [F.pad(part.mask, (0, gap)) if gap else part.mask for part, gap in gaps]
         extras = {name: torch.cat([part.extras[name] for part in parts]) for name in parts[0].extras}
         return Encoding(torch.cat(states), torch.cat(masks), extras)
 
@@ -65,6 +69,7 @@ class BackboneSettings(Settings):
     pretrained: Pretrained | None = None
     pixels: PixelGrid | None = None  # a model that reads photos gets their patches as its regions
     activation_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
+    compile: bool = False  # train through torch.compile
 
 
 class Blueprint(Settings):
@@ -121,6 +126,11 @@ class Backbone(nn.Module, ABC):
 
     def forward(self, tokens: Tokens, regions: Regions) -> Fused:
         return self.fuse(self.encode_question(tokens), self.encode_image(regions))
+
+    def compile_passes(self) -> None:
+        """With dynamic shapes, since lengths and the number of distinct supports change with every batch."""
+        for name in ("encode_question", "encode_image", "fuse"):
+            setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
 
     def run_layer(self, layer: Callable[..., Any], *inputs: Any) -> Any:
         """`layer(*inputs)`, under activation checkpointing if that is set."""

@@ -66,6 +66,10 @@ class Regulariser(Callback, ABC):
         """An inactive regulariser is left out altogether: no mining, heads or steps."""
         return True
 
+    def caveats(self) -> list[str]:
+        """What a reader of the run's results must know about these settings."""
+        return []
+
     def mining_steps(self) -> tuple[str, ...]:
         """The keys under `mining` whose artefacts `draws` reads."""
         return ()

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Literal
 
 import torch
+from lightning_utilities import apply_to_collection
 from pydantic import Field, PositiveInt, field_validator
+from torch import Tensor
 
 from compvqa.lightning_modules.backbone import BackboneSettings
 from compvqa.sources.fingerprints import model_fingerprint, sizes_fingerprint, texts_fingerprint
@@ -65,6 +67,7 @@ class ZeroShot:
             model = AutoModelForImageTextToText.from_pretrained(self.settings.model, dtype=self.settings.dtype)
         if not model.config.is_encoder_decoder:  # the reply goes on from the last token
             processor.tokenizer.padding_side = "left"
+        _encode_each_picture_once(model.get_encoder(modality="image"))
         return processor, model.to(self._device).eval()
 
     @torch.inference_mode()
@@ -90,7 +93,8 @@ class ZeroShot:
 
     def replies(self, questions: Sequence[str], photos: Sequence[Path]) -> list[str]:
         """As `reply`, in batches that are kept in the cache: a stopped job goes on, and several processes share it."""
-        size = self.settings.batch_size
+        size, order = self.settings.batch_size, sorted(range(len(photos)), key=photos.__getitem__)
+        questions, photos = [questions[row] for row in order], [photos[row] for row in order]
 
         def write(shard: int, file: BinaryIO) -> None:
             starts = range(0, len(questions), size)[shard * _BATCHES_PER_SHARD :][:_BATCHES_PER_SHARD]
@@ -100,4 +104,27 @@ class ZeroShot:
         key = self.settings.model_dump() | {"model": model_fingerprint(self.settings.model)}
         key |= {"questions": texts_fingerprint(questions), "photos": sizes_fingerprint(photos)}
         shards = run_shards("replies", key, math.ceil(len(questions) / size / _BATCHES_PER_SHARD), ".json", write)
-        return [text for path in shards for text in json.loads(path.read_bytes())]
+        found = dict(zip(order, (text for path in shards for text in json.loads(path.read_bytes())), strict=True))
+        return [found[row] for row in range(len(order))]
+
+
+def _encode_each_picture_once(tower: Any) -> None:
+    """Questions share photos, and the vision tower is most of the work. Unfamiliar inputs pass through as they are."""
+    forward = tower.forward
+
+    def without_repeats(*arguments: Any, **options: Any) -> Any:
+        tensors = [each for each in (*arguments, *options.values()) if isinstance(each, Tensor)]
+        pictures = options.get("pixel_values", next(iter(arguments), None))
+        if getattr(pictures, "ndim", 0) != 4 or len({each.shape[:1] for each in tensors}) > 1:
+            return forward(*arguments, **options)
+        rows = range(len(pictures))
+        first = [next(other for other in rows if all(t[other].equal(t[row]) for t in tensors)) for row in rows]
+        kept, places = torch.tensor(first, device=pictures.device).unique(return_inverse=True)
+        arguments, options = apply_to_collection((arguments, options), Tensor, lambda each: each[kept])
+        outputs = forward(*arguments, **options)
+        if not isinstance(outputs, dict):
+            return apply_to_collection(outputs, Tensor, lambda each: each[places])
+        return type(outputs)(**apply_to_collection(dict(outputs), Tensor, lambda each: each[places]))
+
+    if not hasattr(tower, "generate"):  # a model with no tower that transformers can find names itself
+        tower.forward = without_repeats

@@ -121,7 +121,7 @@ class CccReferences(MiningStep):
             **{name: torch.tensor(array, device=mine.device).long() for name, array in arrays.items()},
             text_vectors=text_vectors,
             image_vectors=image_vectors,
-            mentioned=torch.tensor(mentioned, device=mine.device).float(),
+            mentioned=torch.from_numpy(mentioned).to(mine.device),
         )
 
         def search(span: slice) -> tuple[np.ndarray, np.ndarray]:

@@ -10,22 +10,40 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_BARRED = -1e30  # far below any cosine under any weight, and finite, so that mixing gives no NaN
+
 
 @dataclass
 class Contexts:
     """The mentions that can be targets and candidates, all on one device."""
 
-    row: Tensor  # [M]
+    row: Tensor  # [M], ascending
     concept: Tensor  # [M]
     text: Tensor  # [M], into `text_vectors`
     image: Tensor  # [M], into `image_vectors`
     text_vectors: Tensor  # [T, width], of length 1
     image_vectors: Tensor  # [I, width], of length 1
-    mentioned: Tensor  # [N, C], 1 where the question mentions the concept
+    mentioned: Tensor  # [N, C], True where the question mentions the concept
 
     @cached_property
     def _image_of_row(self) -> Tensor:
         return self.row.new_zeros(len(self.mentioned)).index_put((self.row,), self.image)
+
+    @cached_property
+    def _mentions_of_concept(self) -> list[Tensor]:
+        return [torch.where(self.concept == concept)[0] for concept in range(self.mentioned.shape[1])]
+
+    @cached_property
+    def _rows_of_concept(self) -> list[Tensor]:
+        return [torch.where(column)[0] for column in self.mentioned.T]
+
+    @cached_property
+    def _texts_of_row(self) -> tuple[Tensor, list[tuple[Tensor, Tensor]], Tensor]:
+        """Each row's first text; the rows that have a second, third and so on, with it; the rows that have none."""
+        rank = torch.arange(len(self.row), device=self.row.device) - torch.searchsorted(self.row, self.row)
+        (rows, texts), *later = ((self.row[rank == n], self.text[rank == n]) for n in range(int(rank.max()) + 1))
+        first = self.row.new_full((len(self.mentioned),), -1).index_put((rows,), texts)
+        return first.clamp(min=0), later, torch.where(first < 0)[0]
 
     def search(
         self, block: slice, positive_beta: float, negative_betas: list[float], positives: int, negatives: int
@@ -34,31 +52,42 @@ class Contexts:
 
         Texts and images repeat, so each is scored once and the scores are added.
         """
-        texts = self.text_vectors @ self.text_vectors[self.text[block]].T  # [T, b]
-        images = self.image_vectors @ self.image_vectors[self.image[block]].T  # [I, b]
+        texts = _similarities(self.text_vectors, self.text[block])  # [b, T]
+        images = _similarities(self.image_vectors, self.image[block])  # [b, I]
         rows, concepts = self.row[block], self.concept[block]
 
         least_similar = rows.new_full((len(rows), positives), -1)
-        for concept in concepts.unique():
-            (own,), (others,) = torch.where(concepts == concept), torch.where(self.concept == concept)
-            text, image = texts[self.text[others]][:, own], images[self.image[others]][:, own]
-            similarity = positive_beta * text + (1 - positive_beta) * image
-            found = _best(-similarity, self.row[others, None] == rows[own], positives)
-            least_similar[own] = torch.where(found >= 0, others[found], -1)
+        for concept in concepts.unique().tolist():
+            own, others = torch.where(concepts == concept)[0][:, None], self._mentions_of_concept[concept]
+            similarity = images[own, self.image[others]].lerp_(texts[own, self.text[others]], positive_beta)
+            found = _best(similarity.neg_().masked_fill_(self.row[others] == rows[own], _BARRED), positives)
+            least_similar[own[:, 0]] = torch.where(found >= 0, others[found], -1)
 
         # A question with several concepts is one candidate, as similar as its closest masked form.
-        by_row = texts.new_full((len(self.mentioned), len(rows)), -torch.inf)
-        by_row.scatter_reduce_(0, self.row[:, None].expand(-1, len(rows)), texts[self.text], "amax")
-        barred = (self.mentioned @ self.mentioned[rows].T > 0) | by_row.isinf()
-        image = images[self._image_of_row]
-        most_similar = [_best(beta * by_row + (1 - beta) * image, barred, negatives) for beta in negative_betas]
+        first, later, without = self._texts_of_row
+        text, image = _columns(texts, first), _columns(images, self._image_of_row)
+        for holders, their_texts in later:
+            text.scatter_reduce_(1, holders.expand(len(rows), -1), _columns(texts, their_texts), "amax")
+        text[:, without] = _BARRED
+        for place, concept in self.mentioned[rows].nonzero().tolist():
+            text[place].index_fill_(0, self._rows_of_concept[concept], _BARRED)
+        most_similar = [_best(image.lerp(text, beta), negatives) for beta in negative_betas]
         return least_similar, torch.stack(most_similar, dim=1)
 
 
-def _best(scores: Tensor, barred: Tensor, count: int) -> Tensor:
-    """[candidates, b] scores to [b, count] candidates, best first, padded with -1."""
-    values, indices = scores.masked_fill(barred, -torch.inf).T.topk(min(count, len(scores)), dim=1)
-    return torch.nn.functional.pad(indices.masked_fill(values.isinf(), -1), (0, count - indices.shape[1]), value=-1)
+def _similarities(vectors: Tensor, queries: Tensor) -> Tensor:
+    distinct, places = queries.unique(return_inverse=True)
+    return (vectors[distinct] @ vectors.T).index_select(0, places)
+
+
+def _columns(scores: Tensor, columns: Tensor) -> Tensor:
+    return scores.gather(1, columns.expand(len(scores), -1))
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    """[b, candidates] scores to [b, count] candidates, best first, padded with -1."""
+    values, indices = scores.topk(min(count, scores.shape[1]), dim=1)
+    return torch.nn.functional.pad(indices.masked_fill(values < -2, -1), (0, count - indices.shape[1]), value=-1)
 
 
 def random_references(

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from compvqa.sources.cache import cache_folder
 from compvqa.sources.progress import progress
 
 _SCORES_PER_BLOCK = 1 << 25  # 128 MB
@@ -16,7 +18,12 @@ _SCORES_PER_BLOCK = 1 << 25  # 128 MB
 def unit_vectors(shards: Sequence[Path], device: str) -> Tensor:
     """[items, width] from `.npy` shards, each row of length 1."""
     parts = [np.load(path, mmap_mode="r") for path in shards]
-    vectors = torch.empty(sum(map(len, parts)), parts[0].shape[1], device=device)
+    shape = sum(map(len, parts)), parts[0].shape[1]
+    if device == "cpu":  # a million BERT vectors are 3 GB, which the system may page out of a file
+        with TemporaryFile(dir=cache_folder()) as file:
+            vectors = torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+    else:
+        vectors = torch.empty(shape, device=device)
     for part, rows in zip(parts, vectors.split([len(part) for part in parts]), strict=True):
         rows.copy_(F.normalize(torch.tensor(part, dtype=torch.float32), dim=1))
     return vectors

@@ -57,6 +57,8 @@ class QuestionSupports(MiningStep):
             paths = back_translate(texts, settings.translator, mine.device)
             source = {"translator": settings.translator.identity()}
             label = f"{settings.translator.model} through {len(settings.translator.languages)} languages"
+            if settings.translator.engine == "ctranslate2":
+                label += f", on CTranslate2 in {settings.translator.quantisation}"
 
         def write(folder: Path) -> dict[str, Any]:
             np.save(folder / "text_of_row.npy", text_of_row)

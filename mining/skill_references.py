@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
+import torch
 from pydantic import PositiveInt
 
 from compvqa.mining.author_references import write_author_skill_refsets
@@ -87,15 +88,16 @@ class SkillReferences(MiningStep):
             return [masked_text(text, spans(row)) for row, text in enumerate(mine.corpus.train.stream("text"))]
 
         vectors, text_of_row = self._texts.encode(masked(len(mentions.concepts)), masked(mentions.common), mine.device)
-        used, text_of_row = np.unique(text_of_row, return_inverse=True)
-        vectors = vectors[used]
-        rows_of_text = np.split(np.argsort(text_of_row, kind="stable"), np.bincount(text_of_row).cumsum()[:-1])
+        uses = np.bincount(text_of_row, minlength=len(vectors))
+        unused = torch.tensor(np.where(uses, 0, -np.inf), dtype=vectors.dtype, device=vectors.device)
+        rows_of_text = np.split(np.argsort(text_of_row, kind="stable"), uses.cumsum()[:-1])
 
         def search(span: slice) -> np.ndarray:
             found = []
             for block in blocks(span, len(vectors), "finding references"):
                 # Each text has a row, so this many texts always hold enough rows beside the target's own.
-                ranked = (vectors[text_of_row[block]] @ vectors.T).topk(min(count + 1, len(vectors))).indices.tolist()
+                scores = torch.addmm(unused, vectors[text_of_row[block]], vectors.T)
+                ranked = scores.topk(min(count + 1, len(vectors))).indices.tolist()
                 found += [_fill(row, texts, rows_of_text, count) for row, texts in enumerate(ranked, block.start)]
             return np.array(found, np.int32)
 

@@ -5,10 +5,11 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
+from compvqa.mining.fast_translation import generate_converted, load_converted
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
 from compvqa.sources.hub import loading_model
@@ -28,6 +29,8 @@ class TranslatorSettings(Settings):
     english: str = "en_XX"
     languages: list[str] = Field(_MBART_LANGUAGES.split(), min_length=1)
     prompt: str | None = None  # for models without language codes, with {source}, {target} and {text}
+    engine: Literal["transformers", "ctranslate2"] = "transformers"
+    quantisation: Literal["int8", "float16", "float32"] = "int8"  # for ctranslate2
     beams: PositiveInt = 5
     max_tokens: PositiveInt = 64
     batch_size: PositiveInt = 64
@@ -44,7 +47,8 @@ class TranslatorSettings(Settings):
 
     def identity(self) -> dict[str, Any]:
         """What decides the translations."""
-        return self.model_dump(exclude={"batch_size", "shard_size"}) | {"model": model_fingerprint(self.model)}
+        unused = {"batch_size", "shard_size"} | ({"quantisation"} if self.engine == "transformers" else set())
+        return self.model_dump(exclude=unused) | {"model": model_fingerprint(self.model)}
 
 
 class Translator:
@@ -59,7 +63,10 @@ class Translator:
         settings = self._settings
         with loading_model(settings.model, "mining.question_supports.translator.model"):
             tokenizer = AutoTokenizer.from_pretrained(settings.model)
-            model = AutoModelForSeq2SeqLM.from_pretrained(settings.model).to(self._device).eval()
+            if settings.engine == "ctranslate2":
+                model = load_converted(settings.model, settings.quantisation, self._device)
+            else:
+                model = AutoModelForSeq2SeqLM.from_pretrained(settings.model).to(self._device).eval()
         codes = [] if settings.prompt else [settings.english, *settings.languages]
         if unknown := [code for code in codes if tokenizer.convert_tokens_to_ids(code) == tokenizer.unk_token_id]:
             raise UserError(
@@ -70,18 +77,18 @@ class Translator:
 
     def translate(self, texts: Sequence[str], source: str, target: str) -> list[str]:
         settings, (tokenizer, model) = self._settings, self.loaded
-        options = {"num_beams": settings.beams, "do_sample": False, "max_length": settings.max_tokens}
         if settings.prompt:
             texts = [settings.prompt.format(source=source, target=target, text=text) for text in texts]
         else:
             tokenizer.src_lang = source
-            options["forced_bos_token_id"] = tokenizer.convert_tokens_to_ids(target)
+        first_token = None if settings.prompt else target
+        generate = generate_converted if settings.engine == "ctranslate2" else _generate
         results = [""] * len(texts)
         by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
         for start in range(0, len(texts), settings.batch_size):
             indices = by_length[start : start + settings.batch_size]
-            inputs = tokenizer([texts[index] for index in indices], padding=True, return_tensors="pt")
-            outputs = model.generate(**inputs.to(self._device), **options)
+            batch = [texts[index] for index in indices]
+            outputs = generate(tokenizer, model, batch, first_token, settings.beams, settings.max_tokens)
             for index, text in zip(indices, tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True):
                 results[index] = text.strip()
         return results
@@ -94,6 +101,12 @@ class Translator:
             for language in progress(self._settings.languages, "languages", leave=False)
         ]
         return [list(versions) for versions in zip(*trips, strict=True)]
+
+
+def _generate(tokenizer: Any, model: Any, texts: list[str], first_token: str | None, beams: int, limit: int) -> Any:
+    forced = {"forced_bos_token_id": tokenizer.convert_tokens_to_ids(first_token)} if first_token else {}
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(model.device)
+    return model.generate(**inputs, num_beams=beams, do_sample=False, max_length=limit, **forced)
 
 
 def back_translate(texts: Sequence[str], settings: TranslatorSettings, device: str) -> list[Path]:

@@ -34,6 +34,7 @@ class FeatureSettings(Settings):
     colour_order: Literal["BGR", "RGB"] | None = None
     dtype: Literal["float32", "float16"] = "float32"
     stage_to: Text | None = None  # a node-local folder, such as $TMPDIR, to copy the store to first
+    on_device: bool = False  # keep the training features in the memory of each GPU
     from_photos: ExtractorSettings = ExtractorSettings()
 
 

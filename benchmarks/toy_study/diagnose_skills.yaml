@@ -7,7 +7,7 @@ variants:
   Base, lr 8e-3: [regularisers.grounding=null, regularisers.skill=null, optimiser.lr=8e-3]
   weight 1, CCC: [regularisers.grounding.weight=1, regularisers.skill.weight=1]
   weight 1, random: [regularisers.grounding.weight=1, regularisers.skill.weight=1, mining.ccc_references.selection=random]
-  Base, 24 epochs:
-    overrides: [regularisers.grounding=null, regularisers.skill=null, trainer.max_epochs=24]
+  Base, 16 epochs:
+    overrides: [regularisers.grounding=null, regularisers.skill=null, trainer.max_epochs=16]
     against: Base
-  both, 24 epochs: {overrides: [trainer.max_epochs=24], against: "Base, 24 epochs"}
+  both, 16 epochs: {overrides: [trainer.max_epochs=16], against: "Base, 16 epochs"}

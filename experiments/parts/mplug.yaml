@@ -53,9 +53,16 @@ presets:
       max_answer_tokens: 4
       pixels: {height: 24, width: 32, patch: 8}  # one patch for each cell of a scene
       mean: [0.933, 0.925, 0.894]  # the background, so that an empty cell is zero
-      size: {width: 48, feed_forward_width: 64, text_layers: 0, vision_width: 48, initializer_range: 0.1}
+      size:
+        width: 48
+        feed_forward_width: 96
+        text_layers: 0
+        vision_width: 48
+        vision_layers: 0
+        fusion_layers: 3
+        initializer_range: 0.1
     data:
       batch_size: 64
       toy: {train_images: 15000}
     optimiser: {lr: 3e-3, schedule: linear}
-    trainer: {max_epochs: 4}
+    trainer: {max_epochs: 6, gradient_clip_val: 5.0}

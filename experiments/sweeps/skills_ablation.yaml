@@ -20,6 +20,6 @@ presets:
   toy:
     holdouts: ["counting:animals", sofa]
     parallel: 2
-    overrides: [data.toy.evaluation_images=900] # so that each novel split has 200 questions
+    overrides: [data.toy.evaluation_images=900, "data.sps=[]"] # so that each novel split has 200 questions
     variants:
       Base + both, shuffled: [regularisers.grounding.shuffled=true, regularisers.skill.shuffled=true]

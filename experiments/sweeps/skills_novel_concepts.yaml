@@ -15,6 +15,10 @@ holdouts:
 variants:
   Base: [regularisers.grounding=null, regularisers.skill=null]
   Base + both: []
+  XNM: {experiment: vqa2_xnm}
+  StackNMN: {experiment: vqa2_stacknmn}
+  X-Att: {experiment: vqa2_xatt}
+  X-BERT: {experiment: vqa2_xbert}
 
 presets:
   toy:

@@ -17,3 +17,4 @@ presets:
     parallel: 2
     variants:
       SUPS both, shuffled: [regularisers.sups.shuffled=true]
+      baseline, tuned rate: [regularisers.sups=null, optimiser.lr=1e-3] # see docs/toy-study.md

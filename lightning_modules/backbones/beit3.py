@@ -16,9 +16,9 @@ from compvqa.lightning_modules.backbones.answer_heads import start_at_the_prior
 from compvqa.lightning_modules.backbones.beit3_layers import MultiwayLayer
 from compvqa.lightning_modules.backbones.beit3_tokeniser import MASK, PAD, sentencepiece_definition
 from compvqa.lightning_modules.backbones.beit3_weights import PRETRAINING_ONLY, converted, published_answers
+from compvqa.lightning_modules.backbones.fine_tuning import fine_tuning_groups, load_with_answer_head
 from compvqa.lightning_modules.backbones.photo_input import embed_patches
 from compvqa.lightning_modules.backbones.published_weights import published_file, read_tensors
-from compvqa.lightning_modules.backbones.vilt_beit3_fine_tuning import fine_tuning_groups, load_with_answer_head
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
 from compvqa.sources.pixels import PixelGrid

@@ -12,8 +12,8 @@ from compvqa.datamodules import Regions, Tokeniser, Tokens
 from compvqa.datamodules.tokeniser import bert_definition
 from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, ClassifierBackbone, Encoding, Fused
 from compvqa.lightning_modules.backbones.answer_heads import start_at_the_prior
+from compvqa.lightning_modules.backbones.fine_tuning import fine_tuning_groups, load_with_answer_head
 from compvqa.lightning_modules.backbones.photo_input import embed_patches
-from compvqa.lightning_modules.backbones.vilt_beit3_fine_tuning import fine_tuning_groups, load_with_answer_head
 from compvqa.lightning_modules.backbones.vilt_weights import (
     PRETRAINING_ONLY,
     published_answers,

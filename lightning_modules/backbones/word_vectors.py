@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import nullcontext
 from itertools import compress
 from pathlib import Path
 
@@ -105,7 +104,7 @@ class PlacedWords(nn.Module):
 def read_both_ways(rnn: nn.RNNBase, vectors: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """A bidirectional RNN's states [B, L, d], and its two final states side by side [B, d]. Padding is not read."""
     # cuDNN runs an RNN in float16 under any autocast, which overflows where bfloat16 was asked for.
-    with torch.autocast(vectors.device.type, enabled=False) if vectors.is_cuda or vectors.is_cpu else nullcontext():
+    with torch.autocast(vectors.device.type, enabled=False):
         read = _packed if packing.worth_packing(mask) else _twice
         states = read(rnn, vectors.to(next(rnn.parameters()).dtype), mask.sum(dim=1).clamp(min=1))
     last = states.take_along_dim((mask.sum(dim=1) - 1).clamp(min=0)[:, None, None], dim=1)[:, 0]

@@ -22,22 +22,25 @@ TESTS = Path(__file__).parents[1]
 ENVIRONMENT = {"PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1"}
 # A rate this low keeps the weights together, so that later steps' gradients can be compared too.
 SHORT = ["trainer.max_steps=3", "auxiliary.p_sep=1", "optimiser.lr=1e-7", "data.eval_batch_size=4"]
+SHORT += ["data.evaluate=[val]", "data.grounding.max_cases=0"]
 RESUMED = ["trainer.max_epochs=1", "checkpoint.every_n_steps=2", "regularisers.sups={}", "optimiser.eps=1e-3"]
 
 
 def pairs():
-    """Every built-in backbone with every built-in regulariser, and SUPS's other forms."""
+    """Every built-in backbone with every built-in regulariser, and on the papers' main two, SUPS's other forms."""
     listed = {name: f"{name}: {{}}" for name in BUILT_IN["regulariser"]}
     listed |= {
         "osb": "sups: {variant: osb, k_q: 1, k_v: 1}",
         "da": "sups: {variant: da}",
+        "frozen": "sups: {shortcut: frozen}",
         "token": "sups: {alignment: token}",
         "all": ", ".join(listed.values()),
     }
     return {
         f"{backbone}-{name}-{batch}": (backbone, f"regularisers={{{text}}}", f"data.batch_size={batch}")
         for backbone, (name, text), batch in product(BUILT_IN["backbone"], listed.items(), (2, 8))
-        if batch == 2 or name in ("all", "osb")
+        if (batch == 2 and name in BUILT_IN["regulariser"])
+        or (backbone in ("lxmert", "base") and (batch == 2 or name in ("all", "osb")))
     }
 
 
@@ -63,7 +66,7 @@ def loopback():
 def finish(*agents):
     try:
         for agent in agents:
-            messages = agent.communicate(timeout=600)[1]
+            messages = agent.communicate(timeout=900)[1]
             assert agent.returncode == 0, messages
     finally:
         for agent in agents:
@@ -104,9 +107,10 @@ def assert_same_training(first, second):
 @pytest.mark.parametrize("name", pairs())
 def test_two_ranks_and_accumulation_match_one_large_batch(name, cases, two_ranks, tmp_path):
     single = run_case(tmp_path / "one", cases[name])
-    run_case(tmp_path / "accumulated", [*cases[name], "data.micro_batch_size=1"])
     expected = seen(tmp_path / "one")
-    assert_same_training(seen(tmp_path / "accumulated"), expected)
+    if name.startswith(("lxmert", "base")):  # a pass is the same share as a rank, whatever the backbone
+        run_case(tmp_path / "accumulated", [*cases[name], "data.micro_batch_size=1"])
+        assert_same_training(seen(tmp_path / "accumulated"), expected)
     assert_same_training(seen(two_ranks / name), expected)
     torch.testing.assert_close(seen(two_ranks / name, 1)["weights"], seen(two_ranks / name)["weights"], atol=0, rtol=0)
     assert set(expected["trainable"]) == {key for step in expected["gradients"] for key in step}

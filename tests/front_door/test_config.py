@@ -24,6 +24,7 @@ def test_no_shipped_yaml_escapes_that_check():
         *shipped("presets").values(),
         *shipped("clusters").values(),
         *shipped("sweeps").values(),
+        SHIPPED / "published" / "figures.yaml",  # see test_reports.py
     }
 
 

@@ -167,3 +167,12 @@ def test_an_unreachable_server_costs_no_run(tmp_path, monkeypatch):
             wandb.teardown()
     assert run.finished
     assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+
+
+def test_only_the_authors_split_has_the_skills_papers_figures(monkeypatch):
+    corpus = checked_corpus(small("vqa2_base"))
+    paper = {**read_published()["skills_novel"], "features": ["toy"], "sizes": {"train": [len(corpus.train)]}}
+    monkeypatch.setattr("compvqa.published.read_published", lambda: {"": paper})
+    exact = ["data.author_labels=true", "mining.concepts.source=authors", "data.holdout=oven"]
+    assert published_figures(load_experiment("vqa2_xbert", exact), corpus)["figures"] == {"oven": 48.1}
+    assert published_figures(load_experiment("vqa2_xbert", exact[2:]), corpus) == {}

@@ -51,12 +51,12 @@ def model(tmp_path_factory):
 
 def test_a_reply_does_not_depend_on_its_batch(model, toy_copy):
     asker = ZeroShot(ZeroShotSettings(model=str(model), max_new_tokens=3))
-    questions, photos = (
-        ["Dog?", "What color is the dog to the left of the {table}?"],
-        sorted(toy_copy.glob("images/*"))[:2],
-    )
+    questions = ["Dog?", "What color is the dog to the left of the {table}?", "Cat?"]
+    photos = [toy_copy / f"images/100000{number}.jpg" for number in (0, 0, 1)]
     replies = asker.reply(questions, photos)
     assert replies == [asker.reply([question], [photo])[0] for question, photo in zip(questions, photos, strict=True)]
+    assert replies[::-1] == asker.replies(questions[::-1], photos[::-1])
+    assert "forward" in vars(asker.loaded[1].model.vision_model)  # the repeated photo was encoded once
     assert replies[0] != replies[1]
     assert "Dog" not in replies[0]
 

@@ -1,8 +1,14 @@
+import json
+
 import pytest
 import torch
+from lightning import Callback
 
 from compvqa.config import load_experiment
-from compvqa.lightning_modules.optimisation import build_optimiser, learning_rate
+from compvqa.evaluating import backbone_weights
+from compvqa.lightning_modules.checkpoint_format import read_checkpoint
+from compvqa.lightning_modules.optimisation import OptimiserSettings, build_optimiser, learning_rate
+from helpers import trained
 
 PUBLISHED = load_experiment("gqa_lxmert").config.optimiser
 
@@ -24,3 +30,31 @@ def test_lxmerts_adam_has_no_bias_correction(fused):
 def test_lxmerts_rate_rises_for_a_tenth_and_falls_to_zero():
     rates = [learning_rate(PUBLISHED, step, total_steps=100, epoch_steps=25) for step in (0, 5, 10, 55, 100)]
     assert rates == pytest.approx([0, 0.5e-5, 1e-5, 0.5e-5, 0])
+
+
+def test_cosine_and_halving_schedules():
+    cosine = OptimiserSettings(lr=1.0, schedule="cosine", warmup=0.2, final_lr=0.1)
+    assert [learning_rate(cosine, step, 100, 10) for step in (10, 20, 60, 100)] == pytest.approx([0.5, 1, 0.55, 0.1])
+    assert learning_rate(OptimiserSettings(lr=1.0, schedule="halving", half_life=5), 10, 100, 10) == 0.25
+
+
+def test_the_moving_average_is_what_is_evaluated_and_survives_a_resume(tmp_path):
+    name, seen = "model.answer_head.logit_fc.3.bias", []
+
+    class Watch(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            seen.append(module.backbone.get_parameter(name).detach().clone())
+            assert batch.task_step < 8
+
+    settings = ["optimiser.average=0.3", "trainer.max_epochs=2", "checkpoint.every_n_steps=4", "checkpoint.report=last"]
+    with pytest.raises(AssertionError):
+        trained(tmp_path / "a", "gqa_lxmert", *settings, callbacks=[Watch()])
+    average = seen[0]
+    for step, weight in enumerate(seen[1:]):
+        average = average.lerp(weight, 1 - min(0.3, (1 + step) / (10 + step)))
+    torch.testing.assert_close(backbone_weights(read_checkpoint(tmp_path / "a/checkpoints/last.ckpt"))[name], average)
+
+    runs = [trained(tmp_path / folder, "gqa_lxmert", *settings) for folder in "ab"]
+    torch.testing.assert_close(*(backbone_weights(read_checkpoint(run.last)) for run in runs), atol=0, rtol=0)
+    validated = json.loads((runs[0].path / "log.jsonl").read_text().splitlines()[-1])
+    assert validated["val/accuracy"] == runs[0].metrics()["val"]["accuracy"]

@@ -117,13 +117,15 @@ def test_distinct_questions_are_translated_once_and_an_interrupted_job_resumes(
 @pytest.fixture(scope="module")
 def small_mbart(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mbart")
-    pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", "?", *"abcdefghijklmnopqrstuvwxyzI"]
+    pieces = ["<unk>", "<s>", "</s>", "▁", "?", *"abcdefghijklmnopqrstuvwxyzI"]
     tokenizer = MBart50Tokenizer(vocab=[(piece, -1.0) for piece in pieces])
     sizes = {
         f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
     }
     torch.manual_seed(0)
-    config = MBartConfig(vocab_size=len(tokenizer), d_model=8, decoder_start_token_id=2, **sizes)
+    config = MBartConfig(
+        vocab_size=len(tokenizer), d_model=8, decoder_start_token_id=2, init_std=1.0, scale_embedding=True, **sizes
+    )
     MBartForConditionalGeneration(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -166,3 +168,17 @@ def test_real_paraphrases_meet_every_filter(samples):
     assert report["candidates"] == 2 * report["questions"] == report["kept"] + sum(report["dropped"].values())
     assert min(report["dropped"].values()) > 50
     assert 0 < report["only_themselves"] < report["questions"] / 2
+
+
+def test_ctranslate2_translates_as_transformers_does(small_mbart):
+    texts = ["What is the name of the woman in the house?", "Where is the man?"]
+    prompted = {"model": "google/flan-t5-small", "prompt": "Translate {source} to {target}: {text}"}
+    for settings, languages in ((prompted, ("English", "German")), ({"model": small_mbart}, ("en_XX", "de_DE"))):
+        plain, fast = (
+            TranslatorSettings(**settings, beams=1, max_tokens=24, engine=engine, quantisation="float32")
+            for engine in ("transformers", "ctranslate2")
+        )
+        expected = Translator(plain).translate(texts, *languages)
+        assert all(expected)
+        assert [text[:15] for text in Translator(fast).translate(texts, *languages)] == [text[:15] for text in expected]
+        assert plain.identity() != fast.identity()

@@ -1,0 +1,45 @@
+"""Times each case beside its baseline, and writes runs/bench.json. A ratio above 1 means that ours is faster."""
+
+from argparse import ArgumentParser
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from compvqa.evaluation.text_tables import text_table
+from compvqa.sources.atomic import read_json, write_json
+
+# Each is imported when it runs, so that the steps need none of the other cases' libraries.
+GROUPS = {
+    "lxmert_steps": "steps",
+    "base_steps": "steps",
+    "first_batch": "data",
+    "vqa_scoring": "data",
+    "ccc_mining": "offline",
+    "back_translation": "offline",
+}
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, help="keep the other cases' earlier results")
+    parser.add_argument("--compile", action="store_true", help="run our steps through torch.compile")
+    parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
+    options = parser.parse_args()
+    on_gpu = torch.cuda.is_available()
+    torch.use_deterministic_algorithms(not on_gpu, warn_only=True)  # as in training
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    machine = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    results = read_json(options.out) if options.only and options.out.exists() else {}
+    for name in options.only or GROUPS:
+        print(f"Timing {name} on {machine}", flush=True)
+        case = getattr(import_module(f"cases.{GROUPS[name]}"), name)
+        found = case(options.compile) if GROUPS[name] == "steps" else case()
+        results |= {key: {**figures, "machine": machine} for key, figures in found.items()}
+        write_json(options.out, results)
+    rows = [[name, f"{each['ours']:.3f}", f"{each['baseline']:.3f}", each["ratio"]] for name, each in results.items()]
+    print(text_table([["case", "ours (s)", "baseline (s)", "ratio"], *rows]), f"More is in {options.out}", sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The cases of `make bench`. Each returns its results by name."""

@@ -1,0 +1,69 @@
+"""LXMERT and SUPS as a competent user would write them on transformers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from compvqa.datamodules import Batch, Tokens
+
+TOKENS = 20
+
+
+def padded(tokens: Tokens) -> tuple[Tensor, Tensor]:
+    ids, mask = (F.pad(part.long(), (0, TOKENS - part.shape[1])) for part in (tokens.ids, tokens.mask))
+    return ids, mask
+
+
+def bce(logits: Tensor, batch: Batch) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits, batch.samples.targets.scores, reduction="sum") / len(logits)
+
+
+def plain_lxmert_loss(model: Any, batch: Batch) -> Tensor:
+    (ids, mask), images = padded(batch.samples.questions), batch.samples.images
+    outputs = model(input_ids=ids, attention_mask=mask, visual_feats=images.features, visual_pos=images.boxes)
+    return bce(outputs.question_answering_score, batch)
+
+
+def plain_sups_loss(model: Any, batch: Batch) -> Tensor:
+    """transformers' layers, with one pass per support."""
+    encoder = model.lxmert.encoder
+
+    def additive(mask: Tensor) -> Tensor:
+        return (1.0 - mask[:, None, None]) * -1e4
+
+    def question(ids: Tensor, mask: Tensor) -> Tensor:
+        states = model.lxmert.embeddings(ids, torch.zeros_like(ids))
+        for layer in encoder.layer:
+            states = layer(states, additive(mask))[0]
+        return states * mask[..., None]
+
+    def image(features: Tensor, boxes: Tensor) -> Tensor:
+        states = encoder.visn_fc(features, boxes)
+        for layer in encoder.r_layers:
+            states = layer(states)[0]
+        return states
+
+    def loss(words: Tensor, mask: Tensor, regions: Tensor) -> Tensor:
+        for layer in encoder.x_layers:
+            words, regions = layer(words, additive(mask), regions, None)[:2]
+        return bce(model.answer_head(model.lxmert.pooler(words)), batch)
+
+    def g(first: Tensor, second: Tensor) -> Tensor:
+        return F.cosine_similarity(first.flatten(1), second.flatten(1))
+
+    def rebuilt(own: Tensor, supports: list[Tensor]) -> Tensor:
+        weights = torch.stack([g(own, support) for support in supports]).softmax(dim=0)
+        return (weights[..., None, None] * torch.stack(supports)).sum(dim=0)
+
+    (ids, mask), drawn = padded(batch.samples.questions), batch.drawn["sups"]
+    (other_ids, other_mask), others = padded(drawn["question"].others), drawn["image"].others
+    slots = (drawn["question"].supports - len(ids)).T
+    q, v = question(ids, mask), image(*batch.samples.images[:2])
+    q_r = rebuilt(q, [question(other_ids[slot], other_mask[slot]) for slot in slots])
+    v_r = rebuilt(v, [image(others.features[slot], others.boxes[slot]) for slot in slots])
+    union = other_mask[slots].amax(dim=0)
+    pulled, pushed = g(q, q_r).exp() + g(v, v_r).exp(), g(q, q.roll(1, 0)).exp() + g(v, v.roll(1, 0)).exp()
+    contrastive = -(pulled / (pulled + pushed)).log().mean()
+    return loss(q, mask, v) + 0.5 * loss(q_r, union, v) + 0.5 * loss(q, mask, v_r) + contrastive

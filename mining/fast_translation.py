@@ -1,0 +1,51 @@
+"""Runs a transformers translator on CTranslate2, which is an optional extra."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compvqa.sources.cache import build_once
+from compvqa.sources.errors import UserError
+from compvqa.sources.fingerprints import model_fingerprint
+
+
+def load_converted(name: str, quantisation: str, device: str) -> Any:
+    """The model is converted once, into the cache."""
+    try:
+        import ctranslate2
+    except ImportError as error:
+        raise UserError("translator.engine=ctranslate2 needs that package: pip install '.[translate]'.") from error
+
+    class Converter(ctranslate2.converters.TransformersConverter):
+        def load_model(self, *arguments: Any, **options: Any) -> Any:
+            model = super().load_model(*arguments, **options)
+            config = model.config
+            if config.model_type == "mbart":  # the converter reads both from keys that only older configs have
+                config.normalize_before = True
+                if config.decoder_start_token_id == config.eos_token_id:
+                    config.tokenizer_class = "MBart50Tokenizer"
+            return model
+
+    def convert(folder: Path) -> dict[str, Any]:
+        Converter(name).convert(str(folder), quantization=quantisation, force=True)
+        return {"version": ctranslate2.__version__}
+
+    converted = build_once("translators", {"model": model_fingerprint(name), "quantisation": quantisation}, convert)
+    place = torch.device(device)
+    threads = torch.get_num_threads()
+    return ctranslate2.Translator(
+        str(converted.folder), place.type, device_index=place.index or 0, intra_threads=threads
+    )
+
+
+def generate_converted(
+    tokenizer: Any, model: Any, texts: list[str], first_token: str | None, beams: int, limit: int
+) -> list[list[int]]:
+    results = model.translate_batch(
+        [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(texts)["input_ids"]],
+        target_prefix=[[first_token]] * len(texts) if first_token else None,
+        beam_size=beams,
+        max_decoding_length=limit - 1,  # transformers counts the decoder's start token
+    )
+    return [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
