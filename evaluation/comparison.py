@@ -49,7 +49,7 @@ def compare(
         baselines.setdefault(run.variant, next(iter(baselines), run.variant))
     held_out = list(dict.fromkeys([*holdouts, *(run.holdout for run in runs if run.holdout)]))
     sections, table = _tabulate(runs, held_out)
-    notes, rows = _warnings(runs), {}
+    notes, rows = _warnings(runs), dict[str, dict[str, Cell]]()
     for variant, baseline in baselines.items():
         published = _published([run for run in runs if run.variant == variant], held_out)
         rows[variant], obstacles = {}, defaultdict(list)

@@ -34,7 +34,7 @@ def paired_difference(differences: np.ndarray, images: np.ndarray, weights: np.n
     pulls = np.array(
         [np.bincount(image_of, (row - mean) * weights) for row, mean in zip(differences, per_seed, strict=True)]
     )
-    pulls *= math.sqrt(count / (count - 1))
+    pulls = pulls * math.sqrt(count / (count - 1))
     image_variance, squared_margin = float((pulls.mean(axis=0) ** 2).sum()), 0.0
     if seeds > 1:
         # Noise of one seed on one image shows in both variances, and is counted once.

@@ -114,7 +114,7 @@ def _encode_each_picture_once(tower: Any) -> None:
 
     def without_repeats(*arguments: Any, **options: Any) -> Any:
         tensors = [each for each in (*arguments, *options.values()) if isinstance(each, Tensor)]
-        pictures = options.get("pixel_values", next(iter(arguments), None))
+        pictures: Any = options.get("pixel_values", next(iter(arguments), None))
         if getattr(pictures, "ndim", 0) != 4 or len({each.shape[:1] for each in tensors}) > 1:
             return forward(*arguments, **options)
         rows = range(len(pictures))

@@ -28,7 +28,7 @@ from compvqa.lightning_modules.optimisation import build_optimiser
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-ROWS, ROUNDS, WARM_UP = (32, 20, 5) if ON_GPU else (16, 2, 0)
+ROWS, ROUNDS, WARM_UP = (32, 20, 5) if ON_GPU else (16, 1, 0)
 WIDTH, SUPPORTS, WORDS = 2048, 10, 15_000
 GQA, VQA = (11.8, 3.5, 5, 20), (6.2, 1.9, 3, 14)  # tokens per question: mean, deviation, least, most
 GQA_RECIPE_QUESTIONS = 4 * 943_000
@@ -152,6 +152,6 @@ def base_steps(compiled: bool) -> Results:
     drawn["mlm"] = MaskedBatch(masked, own.images, masked.ids, masked.mask)
     contenders = {"ours": ours(full), "baseline": step(lambda: plain_base_loss(plain, full), theirs)}
     contenders |= {"task": ours(batch_of(own))} | {name: ours(batch_of(None, **{name: drawn[name]})) for name in drawn}
-    seconds = interleaved(contenders, ROUNDS, WARM_UP)
+    seconds = interleaved(contenders, max(ROUNDS, 2), WARM_UP or 1)
     costs = {name: seconds[name] / seconds["task"] for name in drawn}
     return {"base_step": result(seconds["ours"], seconds["baseline"], plain_steps=costs)}

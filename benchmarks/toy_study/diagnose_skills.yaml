@@ -1,6 +1,7 @@
 # Why the two losses do not help on the toy world: the rate, the references, or the length of training?
 experiment: vqa2_base_skills_concepts
 overrides: [preset=toy, data.toy.evaluation_images=900, "data.sps=[]"]
+seeds: [0]
 holdouts: ["counting:animals"]
 variants:
   Base: [regularisers.grounding=null, regularisers.skill=null]

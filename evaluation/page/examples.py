@@ -43,7 +43,7 @@ def _changes(baseline: FinishedRun, run: FinishedRun, split: str) -> Iterator[tu
 
 def fixed_and_broken(comparison: Comparison) -> str:
     """For each variant's first seed, against the baseline's run with the same seed and hold-out."""
-    runs, blocks = {(run.variant, run.holdout, run.seed): run for run in comparison.runs}, []
+    runs, blocks = {(run.variant, run.holdout, run.seed): run for run in comparison.runs}, list[str]()
     for variant, baseline in comparison.against.items():
         pairs: dict[str | None, tuple[FinishedRun, FinishedRun]] = {}
         for (name, holdout, seed), run in runs.items():

@@ -50,7 +50,7 @@ def heat_maps(comparison: Comparison) -> str:
     groups: dict[str | None, list[FinishedRun]] = defaultdict(list)
     for run in comparison.runs:
         groups[run.holdout].append(run)
-    blocks = []
+    blocks: list[str] = []
     for holdout, runs in sorted(groups.items(), key=lambda item: item[0] is None):
         first = max(runs, key=lambda run: "concepts" in run.manifest["mining"])
         split = next((column.name for column in first.columns if column.name in first.metrics), None)
