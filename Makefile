@@ -34,7 +34,7 @@ sweep: setup
 	$(BIN)/compvqa sweep $(or $(NAME),$(error Name a sweep: make sweep NAME=sups_ablation)) $(ARGS)
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy cannot follow the folder mapping in pyproject.toml, so it checks a package made of links.
 lint: setup

@@ -107,12 +107,12 @@ class Sups(Regulariser):
         encode: Callable[[Any], Encoding] = backbone.encode_image if modality == "image" else backbone.encode_question
         rows, banked = len(own.mask), modality == "image" and self.settings.shortcut == "bank"
         if banked:
-            self._bank.put(draw.items[:rows], own)
+            self._bank.put(draw.images[:rows], own)
         if draw.others is None:
             return own
         with nullcontext() if self.settings.shortcut == "none" else torch.no_grad():
             others = (
-                self._bank.encodings(draw.items[rows:], cast(Regions, draw.others), encode)
+                self._bank.encodings(draw.images[rows:], cast(Regions, draw.others), encode)
                 if banked
                 else encode(draw.others)
             )

@@ -20,7 +20,7 @@ class Pool(NamedTuple):
     others: Tokens | Regions | None
     supports: Tensor  # [B, K]
     negatives: Tensor | None  # [B]
-    items: Sequence[Any] = ()  # what each index stands for: a text, or an image's number
+    images: Sequence[int] = ()  # in a pool of images, the one that each index stands for
 
 
 @dataclass
@@ -103,7 +103,9 @@ class SupportDraws:
         negatives = None
         if self.negatives:
             negatives = torch.tensor([place_of(batch[row]) for row in choose_negatives(batch, rng)[step.own]])
-        return Pool(load(others) if others else None, indices, negatives, own + others)
+        return Pool(
+            load(others) if others else None, indices, negatives, own + others if isinstance(own[0], int) else ()
+        )
 
 
 def _sample(sets: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

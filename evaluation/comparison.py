@@ -136,6 +136,11 @@ def _warnings(runs: Sequence[FinishedRun]) -> list[str]:
         for split, scores in run.metrics.items():
             facts |= {f"the scorer of {split}": [scores.get("rule"), scores.get("correct")]}
             notes += scores["notes"]
+            chance = {
+                key[10:]: x for key, x in scores.get("grounding_recall", {}).items() if key.startswith("chance_at_")
+            }
+            by_chance = " and ".join(f"{value:.1f} at {k}" for k, value in chance.items())
+            notes += [f"A random order of the regions has a recall on {split} of {by_chance}."] * bool(chance)
         notes += run.manifest["published"].get("notes", [])
         for name, value in facts.items():
             values[name].add(repr(value))

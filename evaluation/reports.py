@@ -11,7 +11,7 @@ from compvqa.evaluation.text_tables import text_table
 
 LEGEND = (
     "Percent: mean ± standard deviation over n seeds. Δ is the difference from the baseline, with its paired "
-    "95% interval; * marks one that excludes 0."
+    "95% interval; * marks one over several seeds that excludes 0."
 )
 _MAX_COLUMNS = 6
 _LATEX = {
@@ -37,8 +37,8 @@ def _mean(cell: Cell) -> str:
 def _gain(cell: Cell) -> str:
     if cell.difference is None:
         return ""
-    mean, margin, _ = cell.difference
-    return f"{mean:+.2f} [{mean - margin:+.2f}, {mean + margin:+.2f}]" + "*" * (abs(mean) > margin)
+    mean, margin, seeds = cell.difference
+    return f"{mean:+.2f} [{mean - margin:+.2f}, {mean + margin:+.2f}]" + "*" * (abs(mean) > margin and seeds > 1)
 
 
 def _published(cell: Cell) -> str:

@@ -76,7 +76,7 @@ def test_a_wheel_claims_one_name_and_runs_beside_a_users_callbacks(tmp_path):
 
 
 def test_the_demo_compares_the_methods_and_says_what_they_are_worth(cli, tmp_path):
-    sizes = ["data.toy.train_images=20", "data.toy.evaluation_images=5", "trainer.max_steps=1"]
+    sizes = ["data.toy.train_images=20", "data.toy.evaluation_images=5", "data.batch_size=16", "trainer.max_steps=1"]
     status, output, _ = cli("demo", *sizes, f"run_dir={tmp_path}")
     assert status == 0
     for expected in (

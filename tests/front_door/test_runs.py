@@ -139,7 +139,7 @@ def test_without_an_account_wandb_logs_offline_what_the_file_logs(no_account, tm
     assert [row["step"] for row in rows] == [2, 4, 4]
     assert {"loss/task", "loss/sups/contrastive", "lr"} <= rows[0].keys()
     assert "val/per_structural/query" in rows[2]
-    assert all(row.items() <= mirrored.items() for row, mirrored in zip(rows, sent, strict=True))
+    assert all(row.items() <= mirrored.items() for row, mirrored in zip(rows, sent[:-1], strict=True))  # then examples
 
 
 def test_wandb_is_online_only_with_an_account(no_account, tmp_path):

@@ -38,16 +38,18 @@ def test_a_sweep_carries_on_past_a_failure_and_never_trains_twice(cli, tmp_path)
     status, report, messages = cli(*command, "parallel=2")
     assert status == 1
     assert "broken/seed0 failed with status 2: compvqa: regularisers.sups.k_v is 99" in messages
+    warning = "Warning: 1 of the sweep's runs are not finished, and are left out.\n"
     assert "With one seed" in report
+    assert warning in report
 
     (tmp_path / "mine.yaml").write_text(
         (tmp_path / "mine.yaml").read_text().replace("broken: [regularisers.sups.k_v=99],", "")
     )
     status, again, messages = cli(*command)
-    assert (status, again) == (0, report)
+    assert (status, again) == (0, report.replace(warning, ""))
     assert "Training" not in messages
     assert "other settings" in cli(*command, "optimiser.lr=0.5")[2]
-    assert cli("compare", tmp_path / "s")[1] in report
+    assert cli("compare", tmp_path / "s")[1] in again
 
 
 @pytest.fixture(scope="module")

@@ -126,7 +126,9 @@ def small_mbart(tmp_path_factory):
     config = MBartConfig(
         vocab_size=len(tokenizer), d_model=8, decoder_start_token_id=2, init_std=1.0, scale_embedding=True, **sizes
     )
-    MBartForConditionalGeneration(config).save_pretrained(folder)
+    model = MBartForConditionalGeneration(config)
+    model.final_logits_bias[0, 4 : len(pieces) + 1] = 20  # it writes letters, which decoding keeps
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
