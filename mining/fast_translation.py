@@ -27,6 +27,11 @@ def load_converted(name: str, quantisation: str, device: str) -> Any:
                     config.tokenizer_class = "MBart50Tokenizer"
             return model
 
+        def load_tokenizer(self, *arguments: Any, **options: Any) -> Any:
+            tokenizer = super().load_tokenizer(*arguments, **options)
+            tokenizer.bos_token = tokenizer.bos_token or tokenizer.cls_token  # mBART-50's names none
+            return tokenizer
+
     def convert(folder: Path) -> dict[str, Any]:
         Converter(name).convert(str(folder), quantization=quantisation, force=True)
         return {"version": ctranslate2.__version__}
