@@ -22,7 +22,7 @@ def preparation_helpers(experiment: Experiment) -> Iterator[None]:
     with TemporaryDirectory() as folder:
         config = Path(folder, "config.yaml")
         config.write_text(experiment.to_yaml(), "utf-8")
-        command = [sys.executable, "-m", "compvqa", "prepare", str(config), "--here", "--no-download"]
+        command = [sys.executable, "-P", "-m", "compvqa", "prepare", str(config), "--here", "--no-download"]
         helpers = [
             subprocess.Popen(
                 command,

@@ -62,7 +62,7 @@ def _run_locally(jobs: dict[str, Experiment], parallel: int | None) -> list[str]
             write_text(folder / "request.yaml", jobs[place].to_yaml())
             notice(f"Training {place}; its output is in {folder / 'output.log'}")
             with (folder / "output.log").open("a") as log:
-                command = [sys.executable, "-m", "compvqa", "train", str(folder / "request.yaml"), "--here"]
+                command = [sys.executable, "-P", "-m", "compvqa", "train", str(folder / "request.yaml"), "--here"]
                 status = subprocess.run(
                     command, env=os.environ | variables, stdout=log, stderr=log, check=False
                 ).returncode
