@@ -1,11 +1,10 @@
-# Why the two losses do not help on the toy world: the rate, the references, or the length of training?
+# Why the two losses do not help on the toy world: the references, or the length of training?
 experiment: vqa2_base_skills_concepts
 overrides: [preset=toy, data.toy.evaluation_images=900, "data.sps=[]"]
 seeds: [0]
 holdouts: ["counting:animals"]
 variants:
   Base: [regularisers.grounding=null, regularisers.skill=null]
-  Base, lr 8e-3: [regularisers.grounding=null, regularisers.skill=null, optimiser.lr=8e-3]
   weight 1, CCC: [regularisers.grounding.weight=1, regularisers.skill.weight=1]
   weight 1, random: [regularisers.grounding.weight=1, regularisers.skill.weight=1, mining.ccc_references.selection=random]
   Base, 16 epochs:
