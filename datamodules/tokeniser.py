@@ -11,6 +11,7 @@ import torch
 from compvqa.datamodules.batches import Tokens
 from compvqa.sources.errors import UserError, first_line
 from compvqa.sources.files import read_lines
+from compvqa.sources.progress import progress
 
 
 class Tokeniser:
@@ -35,8 +36,7 @@ class Tokeniser:
 
     def new_words(self, texts: Iterable[str]) -> list[str]:
         """For a whole-word tokeniser: the words of `texts` that it lacks, in order."""
-        words = {word for text in texts for word in self._tokenizer.normalizer.normalize_str(text).split()}
-        return sorted(words - self.vocabulary().keys())
+        return sorted(_whole_words(texts, self._tokenizer.normalizer) - self.vocabulary().keys())
 
     def extend(self, words: Sequence[str]) -> None:
         definition = json.loads(self._tokenizer.to_str())
@@ -92,12 +92,18 @@ def word_level_definition(texts: Iterable[str]) -> str:
     replace, pattern = tokenizers.normalizers.Replace, tokenizers.Regex
     steps = [tokenizers.normalizers.Lowercase(), replace(pattern("[.,'!?\"()*#:;]"), ""), replace(pattern("[-/]"), " ")]
     normaliser = tokenizers.normalizers.Sequence(steps)
-    words = sorted({word for text in texts for word in normaliser.normalize_str(text).split()})
+    words = sorted(_whole_words(texts, normaliser))
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel(_numbered(["[PAD]", "[UNK]", "[MASK]", *words]), "[UNK]")
     )
     tokenizer.normalizer, tokenizer.pre_tokenizer = normaliser, tokenizers.pre_tokenizers.WhitespaceSplit()
     return tokenizer.to_str()
+
+
+def _whole_words(texts: Iterable[str], normaliser: tokenizers.normalizers.Normalizer) -> set[str]:
+    """Each distinct spelling is normalised once: GQA's question supports are 22 million texts."""
+    spellings = {word for text in progress(texts, "collecting words", unit=" texts") for word in text.split()}
+    return {word for spelling in spellings for word in normaliser.normalize_str(spelling).split()}
 
 
 def _numbered(tokens: Iterable[str]) -> dict[str, int]:

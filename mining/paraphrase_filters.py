@@ -5,6 +5,8 @@ Each judges a candidate against its original, so a trait that the original has i
 
 import re
 from collections import Counter
+from functools import lru_cache
+from typing import NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
@@ -14,6 +16,8 @@ FILTERS = ("length", "repetition", "syntax")
 _WORD = re.compile(r"\w+(?:'\w+)?")
 _STUTTER = re.compile(r"(\w)\1{3,}|(\w{2,4})\2{2,}")
 _MISPLACED_MARK = re.compile(r"\s[,.;:?!]|[,.;:?!]{2}|[.?!]\s+\S")
+# Characters that English questions do not use: signs of an untranslated word or of markup.
+_FOREIGN = re.compile(r"""[^A-Za-z0-9\s,.;:?!'"()\u2019&%$/-]""")
 
 
 class FilterSettings(Settings):
@@ -21,21 +25,38 @@ class FilterSettings(Settings):
     length_slack: NonNegativeInt = 2  # a difference of this many words always passes
 
 
+class _Traits(NamedTuple):
+    words: int
+    repeats: int
+    stutters: bool
+    syntax_faults: set[str]
+    foreign: set[str]
+
+
 def first_fault(original: str, candidate: str, settings: FilterSettings) -> str | None:
     """The name of the first filter that drops the candidate, or None if it is kept."""
-    theirs, ours = _WORD.findall(original.lower()), _WORD.findall(candidate.lower())
-    shorter, longer = sorted((len(theirs), len(ours)))
-    if not ours or (longer - shorter > settings.length_slack and longer > settings.length_ratio * shorter):
+    theirs, ours = _traits(original), _traits(candidate)
+    shorter, longer = sorted((theirs.words, ours.words))
+    if not ours.words or (longer - shorter > settings.length_slack and longer > settings.length_ratio * shorter):
         return "length"
-    if _repeats(ours) > _repeats(theirs) or (_STUTTER.search(candidate) and not _STUTTER.search(original)):
+    if ours.repeats > theirs.repeats or (ours.stutters and not theirs.stutters):
         return "repetition"
-    if _syntax_faults(candidate) - _syntax_faults(original) or _foreign(candidate) - set(original):
+    if ours.syntax_faults - theirs.syntax_faults or ours.foreign - theirs.foreign:
         return "syntax"
     return None
 
 
+@lru_cache(maxsize=64)  # an original meets each of its candidates, and many languages give the same one
+def _traits(text: str) -> _Traits:
+    words = _WORD.findall(text.lower())
+    stutters, foreign = bool(_STUTTER.search(text)), set(_FOREIGN.findall(text))
+    return _Traits(len(words), _repeats(words), stutters, _syntax_faults(text), foreign)
+
+
 def _repeats(words: list[str]) -> int:
     """How often a word or a pair of words follows itself, or a run of three words comes again."""
+    if len(set(words)) == len(words):
+        return 0
     doubled = sum(words[i : i + n] == words[i + n : i + 2 * n] for n in (1, 2) for i in range(len(words) - n))
     runs = Counter(zip(words, words[1:], words[2:], strict=False))
     return doubled + runs.total() - len(runs)
@@ -49,8 +70,3 @@ def _syntax_faults(text: str) -> set[str]:
         "unclosed bracket or quote": text.count("(") != text.count(")") or text.count('"') % 2 == 1,
     }
     return {name for name, failed in checks.items() if failed}
-
-
-def _foreign(text: str) -> set[str]:
-    """Characters that English questions do not use: signs of an untranslated word or of markup."""
-    return set(re.findall(r"""[^A-Za-z0-9\s,.;:?!'"()\u2019&%$/-]""", text))

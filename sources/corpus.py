@@ -171,7 +171,9 @@ def _check_unseen(split: str, table: QuestionTable, train: QuestionTable) -> Non
     if not np.isin(table.image_ids, train.image_ids).any():
         return
     keys = ["id", "image_id", "text"]
-    shared = table.dataset.data.table.select(keys).join(train.dataset.data.table.select(keys), keys, join_type="inner")
+    # A join holds one side in memory, so it gets only the training rows whose id comes again.
+    suspects = train.dataset.data.table.select(keys).filter(pc.is_in(train.column("id"), table.column("id")))
+    shared = table.dataset.data.table.select(keys).join(suspects, keys, join_type="inner")
     if len(shared):
         ids = some_of(sorted(shared["id"].to_pylist()))
         raise UserError(

@@ -95,8 +95,7 @@ def _convert(paths: Sequence[Path], read: Reader, folder: Path) -> dict[str, Any
     table = pa.ipc.open_stream(pa.memory_map(str(folder / "questions.arrow"))).read_all()
     if not len(table):
         raise UserError(f"{some_of(paths)} holds no questions.")
-    counts = pc.value_counts(table["id"])
-    if repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1)).to_pylist():
+    if repeated := _repeated(table["id"]):
         raise UserError(f"{some_of(paths)}: {len(repeated)} question ids occur twice ({some_of(repeated)}).")
     image_ids, image_numbers = _distinct(table["image_id"])
     np.save(folder / "image_ids.npy", np.array(image_ids))
@@ -107,3 +106,9 @@ def _convert(paths: Sequence[Path], read: Reader, folder: Path) -> dict[str, Any
 def _distinct(column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
     values = pc.unique(column)
     return values.to_pylist(), pc.index_in(column, values).to_numpy().astype(np.int32)
+
+
+def _repeated(column: pa.ChunkedArray) -> list[str]:
+    """By sorting, since a hash table of GQA's 14 million ids would take gigabytes."""
+    ordered = column.combine_chunks().sort()
+    return pc.unique(ordered[1:].filter(pc.equal(ordered[1:], ordered[:-1]))).to_pylist()

@@ -31,8 +31,8 @@ class TextWriter:
 class Texts:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._bytes = np.memmap(folder / "texts.bin", np.uint8, "r")
-        self._offsets = np.load(folder / "text_offsets.npy", mmap_mode="r")
+        self._bytes = np.memmap(folder / "texts.bin", np.uint8, "r").data
+        self._offsets = np.asarray(np.load(folder / "text_offsets.npy", mmap_mode="r"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Texts, (self._folder,)
@@ -41,4 +41,4 @@ class Texts:
         return map(self.__getitem__, range(len(self._offsets) - 1))
 
     def __getitem__(self, index: int) -> str:
-        return self._bytes[self._offsets[index] : self._offsets[index + 1]].tobytes().decode()
+        return str(self._bytes[self._offsets[index] : self._offsets[index + 1]], "utf-8")
