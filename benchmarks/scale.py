@@ -1,17 +1,19 @@
 """Private memory and CPU time of preparation, mining and loading, on made-up data of GQA's shape and of a tenth of it.
 
-Each stage runs in a process of its own. It needs Linux, and about 17 GB of disk under TMPDIR.
+Each stage runs in a process of its own. It needs Linux, and about 60 GB of disk under TMPDIR.
 """
 
 import json
 import multiprocessing
 import os
+import shutil
 import threading
 import time
 from argparse import ArgumentParser
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,140 +22,180 @@ from unittest.mock import patch
 import numpy as np
 from torch.utils.data import DataLoader
 
-from cases.generated import NOUNS, question_texts, write_gqa_root
+from cases.generated import NOUNS, question_texts, write_gqa_root, write_questions
 from compvqa.config import Experiment, load_experiment
-from compvqa.datamodules import Loader, Tokeniser
+from compvqa.datamodules import Batch, Loader, Tokeniser
+from compvqa.datamodules.device_store import Places
 from compvqa.datamodules.tokeniser import word_level_definition
 from compvqa.datamodules.vqa_datamodule import PlannedBatches
 from compvqa.evaluation.text_tables import text_table
-from compvqa.preparation import checked_corpus, mine, plan_training
-from compvqa.sources.questions import Question
-from compvqa.sources.table import derived_table
+from compvqa.preparation import Prepared, checked_corpus, mine, plan_training
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.progress import progress
 
-QUESTIONS, IMAGES, ALL_QUESTIONS, SEARCHED = 943_000, 20_000, 14_305_356, 128
+QUESTIONS, IMAGES, ALL_QUESTIONS, PARAPHRASES = 943_000, 72_140, 14_305_356, 24
+SEARCHED, DELIVERED = 128, 200  # targets in a shard; batches
 # No encoder is run: random vectors of BERT's width stand in for the texts', and mean features for the photos'.
 MINING = """mining={
     question_supports: {source: file}, image_supports: {encoder: {library: mean_features}}, concepts: {source: file},
     ccc_references: {text_encoder: {library: bag_of_words}, image_encoder: {library: mean_features}},
     skill_references: {text_encoder: {library: bag_of_words}}}"""
+Stage = Callable[[Path], str | None]  # may return a remark
 
 
-def private_gb(process: int | str = "self") -> float:
-    line = next(line for line in Path(f"/proc/{process}/status").read_text().splitlines() if line.startswith("RssAnon"))
+def private_gb() -> float:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("RssAnon"))
     return int(line.split()[1]) * 1024 / 1e9
 
 
 def experiment(root: Path, *overrides: str) -> Experiment:
-    data = [f"data.root={root}", "data.evaluate=[val]", "data.features.dtype=float16"]
+    data = [f"data.root={root}", "data.evaluate=[val]", "data.features.dtype=float16", "trainer.accelerator=cpu"]
     return load_experiment("gqa_lxmert", [*data, "backbone.pretrained=null", " ".join(MINING.split()), *overrides])
 
 
-def convert(root: Path, scale: float) -> None:
+def convert(root: Path) -> None:
     checked_corpus(experiment(root))
 
 
-def _mine(root: Path, regulariser: str) -> Any:
+def all_questions(root: Path) -> None:
+    """The 14-million split, from its ten JSON files. Its table is then deleted, to leave room for mining."""
+    shutil.rmtree(checked_corpus(experiment(root, "data.train=train_all")).train.artefact.folder)
+
+
+def _mine(root: Path, regulariser: str) -> tuple[Experiment, Prepared]:
     chosen = experiment(root, f"regularisers={{{regulariser}}}")
     return chosen, mine(chosen, checked_corpus(chosen))
 
 
-def question_supports(root: Path, scale: float) -> None:
+def question_supports(root: Path) -> None:
     _mine(root, "sups: {modality: question}")
 
 
-def image_supports(root: Path, scale: float) -> None:
+def image_supports(root: Path) -> None:
     _mine(root, "sups: {modality: image}")
 
 
-def _start_of_search(root: Path, regulariser: str, module: str) -> None:
-    """All that precedes the search, and its first 128 targets. Later ones take the same memory."""
+def _start_of_search(root: Path, regulariser: str, module: str) -> str:
+    """All that precedes the search, and its first two shards. Later ones take the same memory and time."""
+    hours = []
 
-    def first_only(kind: str, key: Any, count: int, suffix: str, write: Callable[..., None]) -> None:
-        write(0, (root / "shard.npz").open("wb"))
+    def first_two(kind: str, key: Any, count: int, suffix: str, write: Callable[..., None]) -> None:
+        write(0, BytesIO())
+        start = time.process_time()
+        write(1, BytesIO())
+        hours.append(count * (time.process_time() - start) / 3600)
         raise StopIteration
 
     def vectors(texts: list[str]) -> np.ndarray:
-        return np.random.default_rng().random((len(texts), 768), np.float32).astype(np.float16)
+        return np.random.default_rng().random((len(texts), 768), np.float32)
 
-    stand_ins = patch.multiple(f"compvqa.mining.{module}", run_shards=first_only, _SHARD_SIZE=SEARCHED)
+    stand_ins = patch.multiple(f"compvqa.mining.{module}", run_shards=first_two, _SHARD_SIZE=SEARCHED)
     with stand_ins, patch("compvqa.mining.text_encoders._bags_of_words", vectors), suppress(StopIteration):
         _mine(root, regulariser)
+    return f"the whole search would take {hours[0]:.2g} CPU hours"
 
 
-def ccc_references(root: Path, scale: float) -> None:
-    _start_of_search(root, "grounding: {}", "ccc_references")
+def ccc_references(root: Path) -> str:
+    return _start_of_search(root, "grounding: {}", "ccc_references")
 
 
-def skill_references(root: Path, scale: float) -> None:
-    _start_of_search(root, "skill: {}", "skill_references")
+def skill_references(root: Path) -> str:
+    return _start_of_search(root, "skill: {}", "skill_references")
 
 
-def loader_worker(root: Path, scale: float) -> str:
-    """Batches with SUPS's draws from all over an epoch: one step in forty."""
+def _sups_epoch(root: Path) -> tuple[PlannedBatches, Corpus]:
     chosen, prepared = _mine(root, "sups: {}")
     schedule = plan_training(chosen, prepared, None)
     load = Loader(prepared.corpus, "train", Tokeniser(word_level_definition(NOUNS), 20))
-    batches = PlannedBatches(schedule, load, range(0, schedule.plan.epoch_length, 40))
-    seen = list(
-        DataLoader(batches, None, num_workers=1, collate_fn=lambda _: private_gb(), multiprocessing_context="fork")
-    )
-    return f"worker: {seen[len(seen) // 10]:.2f} GB after a tenth, {seen[-1]:.2f} at the end"
+    return PlannedBatches(schedule, load, range(schedule.plan.epoch_length)), prepared.corpus
 
 
-def all_questions(root: Path, scale: float) -> None:
-    """The table of the 14-million split. Its JSON is streamed as in `convert`, and is not written out here."""
-    rows = range(round(ALL_QUESTIONS * scale))
-    questions = (
-        Question(id=f"0{row}", image_id=str(row // 190), text=f"Is the {row} near?", main_answer="no") for row in rows
-    )
-    derived_table({"scale": scale}, [Path("train_all")], lambda paths: questions)
+def _from_a_worker(batches: PlannedBatches, send: Callable[[Batch], Any] | None = None) -> Iterable[Any]:
+    loader = DataLoader(batches, None, num_workers=1, collate_fn=send, multiprocessing_context="fork")
+    return progress(loader, "loading")
 
 
-def measured(stage: Callable[[Path, float], str | None], root: Path, scale: float) -> list[Any]:
-    peak, start = [0.0], time.process_time()
+def loader_worker(root: Path) -> str:
+    """One worker builds a whole epoch of batches with SUPS's draws, and sends only its own size."""
+    sizes = list(_from_a_worker(_sups_epoch(root)[0], lambda batch: private_gb()))
+    return f"worker: {sizes[len(sizes) // 10]:.2f} GB after a tenth, {sizes[-1]:.2f} at the end, {max(sizes):.2f} peak"
+
+
+def delivery(root: Path) -> str:
+    """How often one worker delivers such a batch, with its features and as under `data.features.on_device`."""
+    batches, corpus = _sups_epoch(root)
+    batches.positions, milliseconds = batches.positions[:DELIVERED], []
+    for places in (None, Places.of(corpus.store, corpus.store_rows["train"])):
+        batches.load.places = places
+        arrivals = [time.perf_counter() for _ in _from_a_worker(batches)]
+        milliseconds.append(1000 * np.diff(arrivals).mean())
+    return "{:.0f} ms a batch, {:.0f} with the features on the device".format(*milliseconds)
+
+
+STAGES: tuple[Stage, ...] = (
+    convert,
+    all_questions,
+    question_supports,
+    image_supports,
+    ccc_references,
+    skill_references,
+    loader_worker,
+    delivery,
+)
+
+
+def measured(stage: Stage, root: Path) -> tuple[float, float, str]:
+    """CPU seconds with those of child processes, peak private gigabytes, and the stage's remark."""
+    peak = [private_gb()]
 
     def watch() -> None:
-        while not time.sleep(0.1):
+        while not time.sleep(0.05):
             peak[0] = max(peak[0], private_gb())
 
     threading.Thread(target=watch, daemon=True).start()
-    remark = stage(root, scale)
-    return [stage.__name__, scale, time.process_time() - start, peak[0], remark or ""]
+    remark = stage(root)
+    return sum(os.times()[:4]), peak[0], remark or ""
+
+
+def write_inputs(stage: Stage, root: Path, scale: float, images: int, paraphrases: int) -> list[Path]:
+    """Write what the stage is the first to read, and return the files that no later one needs."""
+    questions, images = round(QUESTIONS * scale), round(images * scale)
+    if stage is convert:
+        write_gqa_root(root, questions, images)
+        (root / "concepts.txt").write_text("\n".join(NOUNS))
+    if stage is question_supports:
+        with (root / "paraphrases.jsonl").open("w") as file:
+            for text in question_texts(questions):
+                versions = [text.replace("Is", f"Is {word}", 1) for word in NOUNS[:paraphrases]]
+                print(json.dumps({"question": text, "paraphrases": versions}), file=file)
+    if stage is all_questions:
+        chunks = [root / f"train_all_questions_{chunk}.json" for chunk in range(10)]
+        write_questions(chunks, round(ALL_QUESTIONS * scale), images, "0")
+        return chunks
+    return []
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--paraphrases", type=int, default=24, help="per question")
+    parser.add_argument("--scales", type=float, nargs="+", default=[0.1, 1.0], help="as shares of GQA's size")
+    parser.add_argument("--images", type=int, default=IMAGES, help="at full size; each takes 0.54 MB of disk")
+    parser.add_argument("--paraphrases", type=int, default=PARAPHRASES, help="per question")
     options, rows = parser.parse_args(), [["stage", "scale", "CPU seconds", "peak private GB", ""]]
-    stages = (
-        convert,
-        question_supports,
-        image_supports,
-        ccc_references,
-        skill_references,
-        loader_worker,
-        all_questions,
-    )
-    context = multiprocessing.get_context("fork")
-    for scale in (0.1, 1.0):
+    for scale in options.scales:
         with TemporaryDirectory() as folder:
             root, os.environ["COMPVQA_CACHE"] = Path(folder, "gqa"), f"{folder}/cache"
-            with ProcessPoolExecutor(1, context) as pool:
-                pool.submit(write_inputs, root, scale, options.paraphrases).result()
-            for stage in stages:
-                with ProcessPoolExecutor(1, context) as pool:
-                    rows.append(pool.submit(measured, stage, root, scale).result())
+            for stage in STAGES:
+                passing = in_own_process(write_inputs, stage, root, scale, options.images, options.paraphrases)
+                rows.append([stage.__name__, scale, *in_own_process(measured, stage, root)])
                 print(text_table(rows[-1:]), flush=True)
+                for path in passing:
+                    path.unlink()
     print(f"\n{text_table(rows)}")
-
-
-def write_inputs(root: Path, scale: float, paraphrases: int) -> None:
-    write_gqa_root(root, round(QUESTIONS * scale), round(IMAGES * scale))
-    (root / "concepts.txt").write_text("\n".join(NOUNS))
-    with (root / "paraphrases.jsonl").open("w") as file:
-        for text in question_texts(round(QUESTIONS * scale)):
-            versions = [text.replace("Is", f"Is {word}", 1) for word in NOUNS[:paraphrases]]
-            print(json.dumps({"question": text, "paraphrases": versions}), file=file)
 
 
 if __name__ == "__main__":
