@@ -11,8 +11,8 @@ from compvqa.sources.atomic import read_json, write_json
 
 # Each is imported when it runs, so that the steps need none of the other cases' libraries.
 GROUPS = {
-    "lxmert_steps": "steps",
-    "base_steps": "steps",
+    "lxmert_steps": "lxmert_steps",
+    "base_steps": "base_steps",
     "first_batch": "data",
     "vqa_scoring": "data",
     "ccc_mining": "offline",
@@ -34,7 +34,7 @@ def main() -> None:
     for name in options.only or GROUPS:
         print(f"Timing {name} on {machine}", flush=True)
         case = getattr(import_module(f"cases.{GROUPS[name]}"), name)
-        found = case(options.compile) if GROUPS[name] == "steps" else case()
+        found = case(options.compile) if name.endswith("_steps") else case()
         results |= {key: {**figures, "machine": machine} for key, figures in found.items()}
         write_json(options.out, results)
     rows = [[name, f"{each['ours']:.3f}", f"{each['baseline']:.3f}", each["ratio"]] for name, each in results.items()]

@@ -1,19 +1,16 @@
 """SUPS: train on each sample's reconstruction from its support sets. See docs/sups.md."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal, cast
+from typing import Literal
 
-import torch
 from pydantic import NonNegativeFloat, PositiveInt
-from torch import Tensor
 
 from compvqa.callbacks.sups_bank import Bank
-from compvqa.callbacks.sups_draws import Pool, SupportDraws
-from compvqa.callbacks.sups_math import contrastive_loss, cosine, reconstruct, reconstruct_aligned
-from compvqa.datamodules import Draws, Regions, Targets
-from compvqa.lightning_modules import Backbone, Encoding, Regulariser, RegulariserSettings, TaskPass, Term
+from compvqa.callbacks.sups_draws import SupportDraws
+from compvqa.callbacks.sups_objective import Pool, SupsObjective
+from compvqa.datamodules import Draws
+from compvqa.lightning_modules import Backbone, Regulariser, RegulariserSettings, TaskPass, Term
 from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
@@ -72,27 +69,10 @@ class Sups(Regulariser):
 
     def losses(self, backbone: Backbone, heads: None, drawn: dict[str, Pool], task: TaskPass | None) -> dict[str, Term]:
         assert task is not None
-        originals = {"question": task.question, "image": task.image}
-        substitutes, positives, negatives = {}, [], []
-        for modality, draw in drawn.items():
-            pool = self._pool(backbone, modality, originals[modality], draw)
-            if draw.negatives is None:
-                substitutes[modality] = self._as_supports(pool)[draw.supports[:, 0]]
-            else:
-                substitutes[modality], positive, negative = self._reconstruct(pool, draw.supports, draw.negatives)
-                positives.append(positive)
-                negatives.append(negative)
-
-        # (Q_r, V) and (Q, V_r) share one pass through the fusion layers.
-        pairs = [{**originals, modality: substitute} for modality, substitute in substitutes.items()]
-        questions, images = (Encoding.concatenate([pair[side] for pair in pairs]) for side in originals)
-        targets = Targets(*(torch.cat([part] * len(pairs)) for part in task.targets))
-        task_losses = backbone.task_loss(backbone.fuse(questions, images), targets).view(len(pairs), -1)
-        weights = {"question": self.settings.lambda_q, "image": self.settings.lambda_v}
-        terms = {name: Term(rows.mean(), weights[name]) for name, rows in zip(drawn, task_losses, strict=True)}
-        if positives:
-            terms["contrastive"] = Term(contrastive_loss(positives, negatives).mean(), self.settings.lambda_c)
-        return terms
+        settings = self.settings
+        bank = self._bank if settings.shortcut == "bank" else None
+        options = settings.model_dump(include={"lambda_q", "lambda_v", "lambda_c", "alignment"})
+        return SupsObjective(**options, frozen=settings.shortcut != "none", bank=bank).terms(backbone, drawn, task)
 
     def caveats(self) -> list[str]:
         shortcut = self.settings.shortcut
@@ -102,26 +82,6 @@ class Sups(Regulariser):
     def _bank(self) -> Bank:
         return Bank(self.settings.bank_size)
 
-    def _pool(self, backbone: Backbone, modality: str, own: Encoding, draw: Pool) -> Encoding:
-        """The pass's own rows, then its other supports and negatives."""
-        encode: Callable[[Any], Encoding] = backbone.encode_image if modality == "image" else backbone.encode_question
-        rows, banked = len(own.mask), modality == "image" and self.settings.shortcut == "bank"
-        if banked:
-            self._bank.put(draw.images[:rows], own)
-        if draw.others is None:
-            return own
-        with nullcontext() if self.settings.shortcut == "none" else torch.no_grad():
-            others = (
-                self._bank.encodings(draw.images[rows:], cast(Regions, draw.others), encode)
-                if banked
-                else encode(draw.others)
-            )
-        return Encoding.concatenate([own, others.to(own.states.dtype)])
-
-    def _as_supports(self, pool: Encoding) -> Encoding:
-        """Under a shortcut the pass's own rows are cut off too, or the gradient would depend on the ranks."""
-        return pool if self.settings.shortcut == "none" else pool.detach()
-
     def _counts(self) -> dict[str, int]:
         counts = {"question": self.settings.k_q, "image": self.settings.k_v}
         return {
@@ -129,17 +89,3 @@ class Sups(Regulariser):
             for modality, count in counts.items()
             if self.settings.modality in (modality, "both")
         }
-
-    def _reconstruct(self, pool: Encoding, supports: Tensor, negatives: Tensor) -> tuple[Encoding, Tensor, Tensor]:
-        """The reconstruction of the pool's first B rows, and their cosines with it and with the negatives."""
-        method = reconstruct if self.settings.alignment == "position" else reconstruct_aligned
-        precise = torch.promote_types(pool.states.dtype, torch.float32)  # bfloat16 cannot rank close cosines
-        with torch.autocast(pool.states.device.type, enabled=False):
-            exact = pool.to(precise)
-            original, exact = exact[: len(supports)], self._as_supports(exact)
-            rebuilt = method(original, exact, supports)
-            return (
-                rebuilt.to(pool.states.dtype),
-                cosine(original, rebuilt),
-                cosine(original, exact[negatives]),
-            )

@@ -3,24 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from compvqa.callbacks.sups_objective import Pool
 from compvqa.datamodules import Loader, Regions, Step, Tokens
 from compvqa.sources.cache import Artefact
 from compvqa.sources.texts import Texts
-
-
-class Pool(NamedTuple):
-    """One modality's draw. Indices count the pass's own B rows first, then the rows of `others`."""
-
-    others: Tokens | Regions | None
-    supports: Tensor  # [B, K]
-    negatives: Tensor | None  # [B]
-    images: Sequence[int] = ()  # in a pool of images, the one that each index stands for
 
 
 @dataclass

@@ -1,10 +1,27 @@
 """Batches, the step plan and the DataModule. They only open finished artefacts."""
 
-from compvqa.datamodules.batches import Batch, Regions, Targets, Tokens
-from compvqa.datamodules.loading import Draws, Loader
-from compvqa.datamodules.plan import Step, StepPlan
-from compvqa.datamodules.tokeniser import Tokeniser
-from compvqa.datamodules.vqa_datamodule import DataSettings, VqaDataModule
+from typing import TYPE_CHECKING
+
+from compvqa.sources.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from compvqa.datamodules.batches import Batch, Regions, Targets, Tokens
+    from compvqa.datamodules.loading import Draws, Loader
+    from compvqa.datamodules.plan import Step, StepPlan
+    from compvqa.datamodules.tokeniser import Tokeniser
+    from compvqa.datamodules.vqa_datamodule import DataSettings, VqaDataModule
+else:  # so that the tensor code here loads without the config and data libraries
+    __getattr__ = lazy_names(
+        __name__,
+        __name__,
+        {
+            "batches": "Batch Regions Targets Tokens",
+            "loading": "Draws Loader",
+            "plan": "Step StepPlan",
+            "tokeniser": "Tokeniser",
+            "vqa_datamodule": "DataSettings VqaDataModule",
+        },
+    )
 
 __all__ = [
     "Batch",

@@ -1,15 +1,25 @@
 """The LightningModule, and the surfaces that backbones and regularisers implement."""
 
-from compvqa.lightning_modules.backbone import (
-    Backbone,
-    BackboneSettings,
-    Blueprint,
-    ClassifierBackbone,
-    Encoding,
-    Fused,
-)
-from compvqa.lightning_modules.regulariser import Regulariser, RegulariserSettings, TaskPass, Term
-from compvqa.lightning_modules.vqa_module import VqaModule
+from typing import TYPE_CHECKING
+
+from compvqa.sources.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from compvqa.lightning_modules.backbone import Backbone, BackboneSettings, Blueprint, ClassifierBackbone
+    from compvqa.lightning_modules.passes import Encoding, Fused, TaskPass, Term
+    from compvqa.lightning_modules.regulariser import Regulariser, RegulariserSettings
+    from compvqa.lightning_modules.vqa_module import VqaModule
+else:  # so that the tensor code here loads without the config and data libraries
+    __getattr__ = lazy_names(
+        __name__,
+        __name__,
+        {
+            "backbone": "Backbone BackboneSettings Blueprint ClassifierBackbone",
+            "passes": "Encoding Fused TaskPass Term",
+            "regulariser": "Regulariser RegulariserSettings",
+            "vqa_module": "VqaModule",
+        },
+    )
 
 __all__ = [
     "Backbone",

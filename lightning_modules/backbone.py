@@ -1,57 +1,21 @@
-"""The surface that every backbone offers. B rows, L tokens, R regions, d state width, A answers."""
+"""The surface that every backbone offers: its passes, and how it is designed, initialised and optimised."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from compvqa.datamodules import Regions, Targets, Tokeniser, Tokens
+from compvqa.datamodules import Tokeniser
+from compvqa.lightning_modules.passes import ClassifierPasses, Encoding, Fused, Passes
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
 from compvqa.sources.pixels import PixelGrid
 from compvqa.sources.settings import Settings, Text
 
-
-@dataclass(frozen=True)
-class Encoding:
-    """One modality before fusion."""
-
-    states: Tensor  # [B, L or R, d]
-    mask: Tensor  # [B, L or R], True on real positions
-    extras: Mapping[str, Tensor] = field(default_factory=dict)  # each [B, ...], such as a sentence vector
-
-    def __getitem__(self, rows: Tensor | slice) -> "Encoding":
-        return Encoding(self.states[rows], self.mask[rows], {name: x[rows] for name, x in self.extras.items()})
-
-    def detach(self) -> "Encoding":
-        return Encoding(self.states.detach(), self.mask, {name: x.detach() for name, x in self.extras.items()})
-
-    def to(self, dtype: torch.dtype) -> "Encoding":
-        return Encoding(self.states.to(dtype), self.mask, {name: x.to(dtype) for name, x in self.extras.items()})
-
-    @staticmethod
-    def concatenate(parts: Sequence["Encoding"]) -> "Encoding":
-        """Stack the rows, padding to the longest part."""
-        length = max(part.mask.shape[1] for part in parts)
-        gaps = [(part, length - part.mask.shape[1]) for part in parts]
-        states = [F.pad(part.states, (0, 0, 0, gap)) if gap else part.states for part, gap in gaps]
-        masks = [F.pad(part.mask, (0, gap)) if gap else part.mask for part, gap in gaps]
-        extras = {name: torch.cat([part.extras[name] for part in parts]) for name in parts[0].extras}
-        return Encoding(torch.cat(states), torch.cat(masks), extras)
-
-
-@dataclass(frozen=True)
-class Fused:
-    words: Tensor  # [B, L, d], position for position with the question's tokens
-    regions: Tensor  # [B, R, d], from the last layer that trains them
-    summary: Tensor  # [B, d]
-    extras: Mapping[str, Tensor] = field(default_factory=dict)  # what else the head reads, such as a decoder's mask
+__all__ = ["Backbone", "BackboneSettings", "Blueprint", "ClassifierBackbone", "Encoding", "Fused", "Pretrained"]
 
 
 class Pretrained(Settings):
@@ -81,13 +45,12 @@ class Blueprint(Settings):
     architecture: dict[str, Any] = {}
 
 
-class Backbone(nn.Module, ABC):
+class Backbone(Passes):
     """Subclasses take `(settings, blueprint)`, start from random weights, and set `tokeniser` and `width`."""
 
     settings_type: ClassVar[type[BackboneSettings]] = BackboneSettings
     lacks_word_states: ClassVar[str | None] = None  # if `Fused.words` cannot depend on the image, the reason
     tokeniser: Tokeniser
-    width: int
 
     def __init__(self, settings: BackboneSettings, blueprint: Blueprint) -> None:
         super().__init__()
@@ -109,28 +72,7 @@ class Backbone(nn.Module, ABC):
         """Called with all text that the model is about to read, for backbones that can learn words without training."""
 
     @abstractmethod
-    def encode_question(self, tokens: Tokens) -> Encoding: ...
-
-    @abstractmethod
-    def encode_image(self, regions: Regions) -> Encoding: ...
-
-    @abstractmethod
-    def fuse(self, question: Encoding, image: Encoding) -> Fused: ...
-
-    @abstractmethod
-    def task_loss(self, fused: Fused, targets: Targets) -> Tensor:
-        """[B], one loss per row."""
-
-    @abstractmethod
     def answer(self, fused: Fused) -> list[str]: ...
-
-    def forward(self, tokens: Tokens, regions: Regions) -> Fused:
-        return self.fuse(self.encode_question(tokens), self.encode_image(regions))
-
-    def compile_passes(self) -> None:
-        """With dynamic shapes, since lengths and the number of distinct supports change with every batch."""
-        for name in ("encode_question", "encode_image", "fuse"):
-            setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
 
     def run_layer(self, layer: Callable[..., Any], *inputs: Any) -> Any:
         """`layer(*inputs)`, under activation checkpointing if that is set."""
@@ -143,16 +85,8 @@ class Backbone(nn.Module, ABC):
         return [{"params": [parameter for parameter in self.parameters() if parameter.requires_grad]}]
 
 
-class ClassifierBackbone(Backbone):
-    """Picks from the answer list, trained with sigmoid BCE summed over answers."""
-
-    @abstractmethod
-    def logits(self, fused: Fused) -> Tensor:
-        """[B, A]"""
-
-    def task_loss(self, fused: Fused, targets: Targets) -> Tensor:
-        logits = self.logits(fused).float()
-        return F.binary_cross_entropy_with_logits(logits, targets.scores.float(), reduction="none").sum(dim=1)
+class ClassifierBackbone(ClassifierPasses, Backbone):
+    """Picks from the answer list."""
 
     def answer(self, fused: Fused) -> list[str]:
         logits = self.logits(fused)

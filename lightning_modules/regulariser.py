@@ -2,38 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from lightning import Callback, LightningModule, Trainer
-from torch import Tensor, nn
+from torch import nn
 
-from compvqa.datamodules import Draws, Targets
-from compvqa.lightning_modules.backbone import Backbone, Encoding, Fused
+from compvqa.datamodules import Draws
+from compvqa.lightning_modules.backbone import Backbone
+from compvqa.lightning_modules.passes import TaskPass, Term
 from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.settings import Settings
-
-
-class Term(NamedTuple):
-    """A loss and its weight in the total. It is logged unweighted.
-
-    `value` is a mean over the pass's rows. Passes are equal shares of the global batch, so DDP's
-    averaging and Lightning's accumulation make it a sum over the global count.
-    """
-
-    value: Tensor
-    weight: float = 1.0
-
-
-@dataclass(frozen=True)
-class TaskPass:
-    """The backbone's pass over the labelled rows, which a regulariser may build on."""
-
-    question: Encoding
-    image: Encoding
-    fused: Fused
-    targets: Targets
 
 
 class RegulariserSettings(Settings):

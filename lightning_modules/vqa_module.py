@@ -13,7 +13,8 @@ from compvqa.datamodules.vqa_datamodule import Training
 from compvqa.lightning_modules.backbone import Backbone
 from compvqa.lightning_modules.checkpoint_format import FORMAT_VERSION, SECTION
 from compvqa.lightning_modules.optimisation import OptimiserSettings, build_optimiser, learning_rate
-from compvqa.lightning_modules.regulariser import Regulariser, TaskPass, Term
+from compvqa.lightning_modules.passes import Term, task_pass, total_loss
+from compvqa.lightning_modules.regulariser import Regulariser
 from compvqa.sources.answers import answers_digest
 
 
@@ -65,10 +66,7 @@ class VqaModule(LightningModule):
         """Every loss of one pass, by name."""
         terms, task = {}, None
         if batch.samples is not None:
-            assert batch.samples.targets is not None
-            question = self.backbone.encode_question(batch.samples.questions)
-            image = self.backbone.encode_image(batch.samples.images)
-            task = TaskPass(question, image, self.backbone.fuse(question, image), batch.samples.targets)
+            task = task_pass(self.backbone, batch.samples)
             terms["task"] = Term(self.backbone.task_loss(task.fused, task.targets).mean())
         for name, drawn in batch.drawn.items():
             heads = self.heads[name] if name in self.heads else None  # noqa: SIM401 - ModuleDict has no get
@@ -78,8 +76,7 @@ class VqaModule(LightningModule):
 
     def training_step(self, batch: Batch) -> dict[str, Any]:
         terms = self.terms(batch)
-        loss = sum(term.weight * term.value for term in terms.values())
-        return {"loss": loss, "terms": {name: term.value.detach() for name, term in terms.items()}}
+        return {"loss": total_loss(terms), "terms": {name: term.value.detach() for name, term in terms.items()}}
 
     def on_train_epoch_start(self) -> None:
         self.train()  # pre-trained models load in eval mode, and Lightning leaves them in it

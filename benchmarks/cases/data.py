@@ -43,7 +43,7 @@ def first_batch() -> Results:
             return tokeniser([question["question"] for question in questions]), features
 
         ours()
-        return {"first_batch": result(**interleaved({"ours": ours, "baseline": baseline}, 1))}
+        return {"first_batch": result(**interleaved({"ours": ours, "baseline": baseline}, 3))}
 
 
 def vqa_scoring() -> Results:
@@ -77,6 +77,6 @@ def vqa_scoring() -> Results:
                     by_type[key].append(score)
         scores["baseline"] = 100 * np.mean(by_type[None])
 
-    seconds = interleaved({"ours": ours, "baseline": baseline}, 2)
+    seconds = interleaved({"ours": ours, "baseline": baseline}, 3)
     np.testing.assert_allclose(scores["ours"], scores["baseline"])
     return {"vqa_scoring": result(**seconds)}

@@ -58,7 +58,7 @@ def ccc_mining() -> Results:
         allowed = np.argsort(concept[nearest] == concept[:TARGETS, None, None], axis=2, kind="stable")[..., :20]
         found["baseline"] = np.take_along_axis(nearest, allowed, axis=2)
 
-    seconds = interleaved({"ours": ours, "baseline": baseline}, 2)
+    seconds = interleaved({"ours": ours, "baseline": baseline}, 3)
     agreement = float((found["ours"] == found["baseline"]).mean())
     assert agreement > 0.99, agreement  # ties and rounding may swap two
     return {"ccc_mining": result(**seconds, agreement=agreement)}
@@ -82,7 +82,7 @@ def back_translation() -> Results:
     for engine in engines.values():
         _ = engine.loaded
     seconds = interleaved(
-        {name: lambda n=name: trips.update({n: engines[n].round_trips(texts)}) for name in engines}, 1
+        {name: lambda n=name: trips.update({n: engines[n].round_trips(texts)}) for name in engines}, 3
     )
 
     def quality(name: str) -> dict[str, float]:

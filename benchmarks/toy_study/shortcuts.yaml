@@ -5,3 +5,4 @@ variants:
   SUPS: []
   frozen: [regularisers.sups.shortcut=frozen]
   bank: [regularisers.sups.shortcut=bank]
+  no SUPS: [regularisers.sups=null]

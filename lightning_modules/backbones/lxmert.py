@@ -1,30 +1,21 @@
-"""LXMERT (Tan and Bansal, 2019) on transformers' modules, cut between its unimodal and its cross layers."""
+"""LXMERT (Tan and Bansal, 2019): its settings, tokeniser and published weights."""
 
 from pathlib import Path
-from typing import Any
 
-import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from compvqa.datamodules import Regions, Tokeniser, Tokens
+from compvqa.datamodules import Tokeniser
 from compvqa.datamodules.tokeniser import bert_definition
 from compvqa.lightning_modules.backbone import (
     BackboneSettings,
     Blueprint,
     ClassifierBackbone,
-    Encoding,
-    Fused,
     Pretrained,
 )
-from compvqa.lightning_modules.backbones.answer_heads import matching_rows, remapped, start_at_the_prior
-from compvqa.lightning_modules.backbones.two_streams import (
-    LxmertSize,
-    cross,
-    encode_regions,
-    encode_words,
-    prepare_encoder,
-)
+from compvqa.lightning_modules.backbones.answer_heads import matching_rows, remapped
+from compvqa.lightning_modules.backbones.lxmert_passes import LxmertPasses
+from compvqa.lightning_modules.backbones.lxmert_size import LxmertSize
 from compvqa.sources.answers import read_answer_list
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError, some_of
@@ -50,28 +41,14 @@ class LxmertSettings(BackboneSettings):
         return self
 
 
-class Lxmert(ClassifierBackbone):
-    """Parameters keep the names of `LxmertForQuestionAnswering`, under `model`."""
-
+class Lxmert(LxmertPasses, ClassifierBackbone):
     settings_type = LxmertSettings
     settings: LxmertSettings
 
     def __init__(self, settings: LxmertSettings, blueprint: Blueprint) -> None:
-        from transformers import LxmertConfig, LxmertForQuestionAnswering
-
         super().__init__(settings, blueprint)
         self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens)
-        config = LxmertConfig(
-            **blueprint.architecture,
-            num_qa_labels=len(blueprint.answers),
-            visual_feat_dim=blueprint.feature_width,
-            hidden_dropout_prob=settings.dropout,
-            attention_probs_dropout_prob=settings.dropout,
-        )
-        self.model: Any = LxmertForQuestionAnswering(config)
-        self.width = config.hidden_size
-        start_at_the_prior(self.model.answer_head.logit_fc[-1])
-        prepare_encoder(self.model.lxmert.encoder)
+        self.build_network(len(blueprint.answers), blueprint.feature_width, settings.dropout, **blueprint.architecture)
 
     @classmethod
     def design(cls, settings: LxmertSettings, corpus: Corpus) -> Blueprint:
@@ -119,20 +96,6 @@ class Lxmert(ClassifierBackbone):
             weights = published | {name: remapped(published[name], rows) for name in _ANSWER_ROWS}
             notice(f"{len(rows) - rows.count(None)} of {len(rows)} answers start from their pre-trained row.")
         self.model.load_state_dict(weights)
-
-    def encode_question(self, tokens: Tokens) -> Encoding:
-        embedded = self.model.lxmert.embeddings(tokens.ids, torch.zeros_like(tokens.ids))
-        return encode_words(self.model.lxmert.encoder, embedded, tokens.mask, self.run_layer)
-
-    def encode_image(self, regions: Regions) -> Encoding:
-        return encode_regions(self.model.lxmert.encoder, regions, self.run_layer)
-
-    def fuse(self, question: Encoding, image: Encoding) -> Fused:
-        words, regions = cross(self.model.lxmert.encoder, question, image, self.run_layer)
-        return Fused(words, regions, self.model.lxmert.pooler(words))
-
-    def logits(self, fused: Fused) -> Tensor:
-        return self.model.answer_head(fused.summary)
 
 
 def _published_weights(pretrained: Pretrained) -> dict[str, Tensor]:

@@ -3,33 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from compvqa.datamodules import Regions
-from compvqa.lightning_modules.backbone import Encoding
 from compvqa.lightning_modules.backbones.packing import Layout
-from compvqa.sources.settings import Settings
+from compvqa.lightning_modules.passes import Encoding
+from compvqa.sources.lazy import lazy_names
 
 RunLayer = Callable[..., Any]
-
-
-class LxmertSize(Settings):
-    """Fields of transformers' `LxmertConfig`; the defaults are LXMERT-base."""
-
-    hidden_size: PositiveInt = 768
-    num_attention_heads: PositiveInt = 12
-    intermediate_size: PositiveInt = 3072
-    l_layers: int = Field(9, ge=0)
-    r_layers: int = Field(5, ge=0)
-    x_layers: PositiveInt = 5
-    initializer_range: PositiveFloat = 0.02
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> "LxmertSize":
-        if self.hidden_size % self.num_attention_heads:
-            raise ValueError("hidden_size must be a multiple of num_attention_heads")
-        return self
+__getattr__ = lazy_names(__name__, __package__, {"lxmert_size": "LxmertSize"})
 
 
 def prepare_encoder(encoder: Any) -> None:

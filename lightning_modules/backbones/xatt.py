@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from compvqa.datamodules import Regions, Tokens
 from compvqa.lightning_modules.backbone import Blueprint, Encoding, Fused
 from compvqa.lightning_modules.backbones.answer_heads import pooled_head
+from compvqa.lightning_modules.backbones.lxmert_size import LxmertSize
 from compvqa.lightning_modules.backbones.two_streams import (
-    LxmertSize,
     cross,
     encode_regions,
     encode_words,

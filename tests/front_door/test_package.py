@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -89,3 +90,27 @@ def test_the_demo_compares_the_methods_and_says_what_they_are_worth(cli, tmp_pat
     ):
         assert expected in output
     assert "NCE losses" in next(tmp_path.glob("*/report.html")).read_text()
+
+
+@pytest.mark.parametrize("package", ["callbacks", "datamodules", "lightning_modules"])
+def test_a_package_offers_every_name_that_it_lists(package):
+    module = import_module(f"compvqa.{package}")
+    assert [getattr(module, name).__name__ for name in module.__all__] == module.__all__
+    with pytest.raises(AttributeError, match="Misspelt"):
+        _ = module.Misspelt
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "callbacks.sups_draws.Pool",
+        "lightning_modules.backbone.Encoding",
+        "lightning_modules.backbone.Fused",
+        "lightning_modules.backbones.two_streams.LxmertSize",
+        "lightning_modules.regulariser.TaskPass",
+        "lightning_modules.regulariser.Term",
+    ],
+)
+def test_a_released_import_path_still_works(path):
+    module, _, name = path.rpartition(".")
+    assert getattr(import_module(f"compvqa.{module}"), name).__name__ == name

@@ -92,6 +92,16 @@ def test_compiled_passes_are_not_compiled_again_for_new_shapes(monkeypatch):
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["gqa_lxmert_sups", "gqa_mac_sups"])  # MAC's encodings have extras
+def test_supports_encoded_in_parts_give_the_same_gradients(name, monkeypatch):
+    module, batches = assembled(small(name))
+    expected, encoded, encode = gradients(module.double().eval(), batches[0]), [], module.backbone.encode_question
+    monkeypatch.setattr(module.backbone, "encode_question", lambda each: encoded.append(len(each.ids)) or encode(each))
+    monkeypatch.setattr("compvqa.callbacks.sups_objective._CPU_STATES_PER_PASS", 5000)
+    torch.testing.assert_close(gradients(module, batches[0]), expected)
+    assert len(encoded) > 3
+
+
 def test_frozen_supports_give_the_same_loss_and_take_no_gradient():
     (exact, batches), (frozen, _) = (assembled(small(name)) for name in ("gqa_lxmert_sups", "gqa_lxmert_sups_fast"))
     batch = batches[0]

@@ -1,0 +1,70 @@
+"""Base's step with both NCE losses, and what each auxiliary update costs."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from cases.plain_base import plain_base_loss
+from cases.stepping import (
+    DEVICE,
+    RATE,
+    ROUNDS,
+    ROWS,
+    VQA,
+    WARM_UP,
+    WIDTH,
+    WORDS,
+    assert_same_loss,
+    batch_of,
+    our_steps,
+    regions,
+    samples,
+    step,
+    tokens,
+)
+from cases.timing import Results, interleaved, result
+from compvqa.callbacks.concept_grounding import GroundingBatch
+from compvqa.callbacks.masked_words import MaskedBatch
+from compvqa.config import load_experiment
+from compvqa.datamodules import Batch
+from compvqa.datamodules.tokeniser import word_level_definition
+from compvqa.lightning_modules import Blueprint, VqaModule
+
+ANSWERS = 3129
+
+
+def full_size() -> VqaModule:
+    torch.manual_seed(0)
+    experiment = load_experiment("vqa2_base_skills_concepts", ["regularisers.mlm={}"])
+    vocabulary = word_level_definition(f"w{number}" for number in range(WORDS))
+    blueprint = Blueprint(answers=list(map(str, range(ANSWERS))), feature_width=WIDTH, tokeniser=vocabulary)
+    backbone = experiment.backbone_class(experiment.backbone_settings, blueprint)
+    module = VqaModule(backbone, {}, experiment.config.optimiser)
+    for regulariser in experiment.regularisers:
+        module.attach(regulariser)
+    return module.to(DEVICE)
+
+
+def our_loss(module: VqaModule, batch: Batch) -> Tensor:
+    return module.training_step(batch)["loss"]
+
+
+def base_steps(compiled: bool) -> Results:
+    module, own = full_size(), samples(ROWS, ANSWERS, VQA)
+    plain, places, masked = copy.deepcopy(module), torch.randint(3, (2, ROWS)), own.questions
+    drawn = {
+        "grounding": GroundingBatch(tokens(4 * ROWS, VQA), regions(4 * ROWS, True), *places),
+        "skill": samples(4 * ROWS, 1, VQA),
+    }
+    full = batch_of(own, **drawn)
+    ours, theirs = our_steps(module, our_loss), torch.optim.AdamW(plain.parameters(), RATE)
+    assert_same_loss(full, (module, our_loss), (plain, plain_base_loss))
+    if compiled:
+        module.backbone.compile_passes()
+    drawn["mlm"] = MaskedBatch(masked, own.images, masked.ids, masked.mask)
+    contenders = {"ours": ours(full), "baseline": step(lambda: plain_base_loss(plain, full), theirs)}
+    contenders |= {"task": ours(batch_of(own))} | {name: ours(batch_of(None, **{name: drawn[name]})) for name in drawn}
+    seconds = interleaved(contenders, ROUNDS, WARM_UP)
+    costs = {name: seconds[name] / seconds["task"] for name in drawn}
+    return {"base_step": result(seconds["ours"], seconds["baseline"], plain_steps=costs)}

@@ -1,0 +1,91 @@
+"""LXMERT's step, plain and with SUPS. It needs only torch, lightning and transformers."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cases.plain_lxmert import plain_lxmert_loss, plain_sups_loss
+from cases.stepping import (
+    DEVICE,
+    GQA,
+    RATE,
+    ROUNDS,
+    ROWS,
+    WARM_UP,
+    WIDTH,
+    assert_same_loss,
+    batch_of,
+    our_steps,
+    regions,
+    samples,
+    step,
+    tokens,
+)
+from cases.timing import Results, interleaved, result
+from compvqa.callbacks.sups_bank import Bank
+from compvqa.callbacks.sups_objective import Pool, SupsObjective
+from compvqa.datamodules.batches import Batch
+from compvqa.lightning_modules.backbones.lxmert_passes import LxmertPasses
+from compvqa.lightning_modules.passes import Term, task_pass, total_loss
+
+ANSWERS, SUPPORTS, RECIPE_QUESTIONS = 1842, 10, 4 * 943_000
+LAMBDAS = (0.5, 0.5, 1.0)
+OBJECTIVES = {
+    "sups": SupsObjective(*LAMBDAS),
+    "frozen": SupsObjective(*LAMBDAS, frozen=True),
+    "bank": SupsObjective(*LAMBDAS, frozen=True, bank=Bank(80_000)),
+}
+
+
+def pools(distinct: int) -> dict[str, Pool]:
+    """Each row's ten supports are `distinct` items of its own."""
+    supports = ROWS + torch.arange(ROWS)[:, None] * distinct + torch.arange(SUPPORTS) % distinct
+    others = {"question": tokens(ROWS * distinct, GQA), "image": regions(ROWS * distinct, False)}
+    items = list(range(ROWS * (1 + distinct)))
+    return {name: Pool(each, supports, torch.arange(ROWS).roll(1), items) for name, each in others.items()}
+
+
+def our_loss(model: LxmertPasses, batch: Batch) -> Tensor:
+    """What `VqaModule.training_step` computes, without the settings around it."""
+    task = task_pass(model, batch.samples)
+    terms = {"task": Term(model.task_loss(task.fused, task.targets).mean())}
+    for name, drawn in batch.drawn.items():
+        terms |= OBJECTIVES[name].terms(model, drawn, task)
+    return total_loss(terms)
+
+
+def lxmert_steps(compiled: bool, **size: Any) -> Results:
+    """`size` holds fields of `LxmertConfig`, whose defaults are the full model."""
+    torch.manual_seed(0)
+    model = LxmertPasses()
+    model.build_network(ANSWERS, WIDTH, dropout=0.1, **size)
+    plain = copy.deepcopy(model.to(DEVICE).model).requires_grad_()
+    own, distinct = samples(ROWS, ANSWERS, GQA), pools(SUPPORTS)
+    task, full, banked = batch_of(own), batch_of(own, sups=distinct), batch_of(own, bank=distinct)
+    assert_same_loss(task, (model, our_loss), (plain, plain_lxmert_loss))
+    assert_same_loss(full, (model, our_loss), (plain, plain_sups_loss))
+    with torch.no_grad():  # the bank is timed once it holds every image, as after a part of the first epoch
+        our_loss(model, banked)
+    if compiled:
+        model.compile_passes()
+
+    ours, theirs = our_steps(model, our_loss), torch.optim.AdamW(plain.parameters(), RATE)
+    contenders = {"ours": ours(task), "baseline": step(lambda: plain_lxmert_loss(plain, task), theirs)}
+    single = interleaved(contenders, max(ROUNDS, 5), WARM_UP or 1)
+    contenders = {
+        "sups_step": ours(full),
+        "baseline": step(lambda: plain_sups_loss(plain, full), theirs),
+        "sups_step_repeats": ours(batch_of(own, sups=pools(SUPPORTS // 2))),
+        "sups_fast_step": ours(batch_of(own, frozen=distinct)),
+        "sups_bank_step": ours(banked),
+    }
+    seconds = interleaved(contenders, ROUNDS, WARM_UP)
+    baseline = seconds.pop("baseline")
+    return {"lxmert_step": result(**single)} | {
+        name: result(
+            taken, baseline, plain_steps=taken / single["ours"], recipe_hours=RECIPE_QUESTIONS / ROWS * taken / 3600
+        )
+        for name, taken in seconds.items()
+    }
