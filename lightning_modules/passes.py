@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -91,7 +92,12 @@ class Passes(nn.Module, ABC):
     def compile_passes(self) -> None:
         """With dynamic shapes, since lengths and the number of distinct supports change with every batch."""
         for name in ("encode_question", "encode_image", "fuse"):
-            setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
+            plain = getattr(self, name)
+            setattr(self, name, partial(self._by_mode, torch.compile(plain, dynamic=True), plain))
+
+    def _by_mode(self, compiled: Callable[..., Any], plain: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+        """Evaluation stays plain: it would compile twice more, and could differ from that of `compvqa eval`."""
+        return (compiled if self.training else plain)(*inputs, **named)
 
     def run_layer(self, layer: Callable[..., Any], *inputs: Any) -> Any:
         return layer(*inputs)

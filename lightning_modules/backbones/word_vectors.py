@@ -101,6 +101,7 @@ class PlacedWords(nn.Module):
         return self.dropout(self.norm(states)), nn.functional.pad(mask, (1, 0), value=True)
 
 
+@torch.compiler.disable  # dynamo cannot trace an RNN, and would compile the code around it for each shape
 def read_both_ways(rnn: nn.RNNBase, vectors: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """A bidirectional RNN's states [B, L, d], and its two final states side by side [B, d]. Padding is not read."""
     # cuDNN runs an RNN in float16 under any autocast, which overflows where bfloat16 was asked for.
