@@ -16,6 +16,7 @@ from compvqa.sources.features import ExtractorSettings
 from compvqa.sources.fingerprints import model_fingerprint, sizes_fingerprint
 from compvqa.sources.hub import loading_model
 from compvqa.sources.photos import load_photo
+from compvqa.sources.pixels import cell_boxes
 from compvqa.sources.store import ImageRegions, VisualStore, build_store_part
 
 _PART_SIZE = 8192
@@ -87,8 +88,7 @@ def _grid(settings: ExtractorSettings, device: str) -> Extract:
     # The whole photo is squashed in: a centre crop would lose objects and falsify the cells' boxes.
     config = timm.data.resolve_model_data_config(model) | {"crop_pct": 1.0, "crop_mode": "squash"}
     transform, side = timm.data.create_transform(**config), settings.grid
-    y, x = np.indices((side, side)).reshape(2, -1)
-    cells = np.column_stack([x, y, x + 1, y + 1]) / side
+    cells = cell_boxes(side, side)
 
     @torch.inference_mode()
     def extract(photos: list[Image]) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -19,6 +19,12 @@ _KEPT_BYTES = 1 << 28  # a store this small stays in memory once decoded
 _CHECKED_PER_SHARD = 2048
 
 
+def cell_boxes(rows: int, columns: int) -> np.ndarray:
+    """[rows * columns, 4] as x1, y1, x2, y2 in 0..1, row by row."""
+    y, x = np.indices((rows, columns)).reshape(2, -1)
+    return np.column_stack([x / columns, y / rows, (x + 1) / columns, (y + 1) / rows])
+
+
 class PixelGrid(Settings):
     """The whole photo is squashed to this size, bicubically. It is never cropped or flipped."""
 
@@ -42,8 +48,7 @@ class PixelGrid(Settings):
         (rows, columns), side = self.shape, self.patch
         pixels = np.asarray(photo.resize((self.width, self.height), Image.Resampling.BICUBIC))
         patches = pixels.reshape(rows, side, columns, side, 3).transpose(0, 2, 4, 1, 3).reshape(rows * columns, -1)
-        y, x = np.indices(self.shape, np.float32).reshape(2, -1)
-        return patches, np.column_stack([x / columns, y / rows, (x + 1) / columns, (y + 1) / rows])
+        return patches, cell_boxes(rows, columns).astype(np.float32)
 
 
 class PixelStore(VisualStore):

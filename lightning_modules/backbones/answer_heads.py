@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from compvqa.sources.errors import UserError
+from compvqa.sources.progress import notice
 from compvqa.sources.vqa_text import NUMBERS
 
 _SPELLINGS = {"grey": "gray"} | {word: digit for word, digit in NUMBERS.items() if digit != "0"}
@@ -35,6 +37,17 @@ def matching_rows(source: Sequence[str], target: Sequence[str]) -> list[int | No
     """For each target answer its row in `source`, spelt the same or else as in pre-training."""
     rows = {answer: row for row, answer in enumerate(source)}
     return [rows.get(answer, rows.get(pretraining_form(answer))) for answer in target]
+
+
+def published_rows(source: str, head_size: int, published: Sequence[str], answers: Sequence[str]) -> list[int | None]:
+    """`matching_rows` for the head of the checkpoint `source`, whose rows `published` must name."""
+    if len(published) != head_size:
+        raise UserError(
+            f"backbone.pretrained.answers lists {len(published)} answers, but the head of {source} has {head_size}."
+        )
+    rows = matching_rows(published, answers)
+    notice(f"{len(rows) - rows.count(None)} of {len(rows)} answers start from their pre-trained row.")
+    return rows
 
 
 def remapped(tensor: Tensor, rows: Sequence[int | None]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from compvqa.lightning_modules.backbone import Pretrained
-from compvqa.lightning_modules.backbones.answer_heads import matching_rows, remapped
+from compvqa.lightning_modules.backbones.answer_heads import published_rows, remapped
 from compvqa.lightning_modules.backbones.published_weights import load_exactly
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import notice
@@ -49,17 +49,12 @@ def load_with_answer_head(
         load_exactly(model, {k: v for k, v in tensors.items() if k not in per_answer}, source, unused, fresh=per_answer)
         notice("backbone.pretrained.answers is not set, so the answer layer starts from random weights.")
         return
-    if len(published_answers) != (count := len(tensors[per_answer[0]])):
-        raise UserError(
-            f"backbone.pretrained.answers lists {len(published_answers)} answers, but the head of {source} has {count}."
-        )
-    rows = matching_rows(published_answers, answers)
+    rows = published_rows(source, len(tensors[per_answer[0]]), published_answers, answers)
     weight, bias = (remapped(tensors[name], rows) for name in per_answer)
     # A trained head's logits are mostly negative, so a new answer whose logit is 0 would beat the right one.
     unknown = [index for index, row in enumerate(rows) if row is None]
     bias[unknown] = model.state_dict()[per_answer[1]][unknown].to(bias.dtype)
     load_exactly(model, {**tensors, per_answer[0]: weight, per_answer[1]: bias}, source, unused)
-    notice(f"{len(rows) - len(unknown)} of {len(rows)} answers start from their pre-trained row.")
 
 
 def fine_tuning_groups(

@@ -13,7 +13,7 @@ from compvqa.lightning_modules.backbone import (
     ClassifierBackbone,
     Pretrained,
 )
-from compvqa.lightning_modules.backbones.answer_heads import matching_rows, remapped
+from compvqa.lightning_modules.backbones.answer_heads import published_rows, remapped
 from compvqa.lightning_modules.backbones.lxmert_passes import LxmertPasses
 from compvqa.lightning_modules.backbones.lxmert_size import LxmertSize
 from compvqa.sources.answers import read_answer_list
@@ -87,14 +87,8 @@ class Lxmert(LxmertPasses, ClassifierBackbone):
             weights |= {name: tensor for name, tensor in published.items() if name not in _ANSWER_ROWS}
             notice("backbone.pretrained.answers is not set, so the answer layer starts from random weights.")
         else:
-            if len(answers) != len(published[_ANSWER_ROWS[1]]):
-                raise UserError(
-                    f"backbone.pretrained.answers lists {len(answers)} answers, but the head of "
-                    f"{pretrained.weights} has {len(published[_ANSWER_ROWS[1]])}."
-                )
-            rows = matching_rows(answers, self.blueprint.answers)
+            rows = published_rows(pretrained.weights, len(published[_ANSWER_ROWS[1]]), answers, self.blueprint.answers)
             weights = published | {name: remapped(published[name], rows) for name in _ANSWER_ROWS}
-            notice(f"{len(rows) - rows.count(None)} of {len(rows)} answers start from their pre-trained row.")
         self.model.load_state_dict(weights)
 
 
