@@ -13,6 +13,7 @@ from urllib.parse import urlparse
 from lightning.pytorch.loggers import Logger
 
 from compvqa.evaluation.example_pictures import read_examples, thumbnail_with_grounding
+from compvqa.evaluation.run_names import marked
 from compvqa.sources.atomic import write_text
 from compvqa.sources.errors import first_line
 from compvqa.sources.progress import notice
@@ -50,8 +51,8 @@ def wandb_mode(settings: WandbSettings) -> str:
 class RunLogger(Logger):
     """Does nothing until `start`, which only the first rank calls. Every row carries the task step."""
 
-    def __init__(self, folder: Path, current_step: Callable[[], int]) -> None:
-        self._folder, self._current_step = folder, current_step
+    def __init__(self, folder: Path, current_step: Callable[[], int], marks: Sequence[str] = ()) -> None:
+        self._folder, self._current_step, self._marks = folder, current_step, marks
         self._log: Path | None = None
         self._wandb: Any = None
         self.rows = 0
@@ -88,13 +89,14 @@ class RunLogger(Logger):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
+        name = marked(config["variant"] or self._folder.name, self._marks)
         run = wandb.init(
             id=run_id,
             resume="allow" if mode == "online" else None,
             mode=mode,
             dir=self._folder,
-            name=f"{config['variant']}, seed {config['seed']}" if config["variant"] else self._folder.name,
-            job_type=config["variant"],
+            name=f"{name}, seed {config['seed']}" if config["variant"] else name,
+            job_type=config["variant"] and name,
             project=settings.project,
             entity=settings.entity,
             group=settings.group or config["name"],

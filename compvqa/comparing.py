@@ -9,8 +9,9 @@ from omegaconf import OmegaConf
 from compvqa.evaluation.comparison import compare
 from compvqa.evaluation.page import as_page
 from compvqa.evaluation.reports import as_csv, as_latex, as_markdown, as_text
+from compvqa.evaluation.run_names import marked
 from compvqa.evaluation.run_records import FinishedRun
-from compvqa.setting_keys import RUN_FORMAT_VERSION, SWEEP_FORMAT_VERSION, essential, flatten
+from compvqa.setting_keys import RUN_FORMAT_VERSION, SWEEP_FORMAT_VERSION, essential, flatten, shortcuts
 from compvqa.sources.atomic import read_json, write_text
 from compvqa.sources.cache import check_format, digest
 from compvqa.sources.errors import UserError
@@ -21,8 +22,9 @@ _SET_BY_A_HOLDOUT = ("checkpoint.report", "mining.concepts")
 
 
 def compare_folders(paths: Sequence[Path], out: Path | None) -> str:
-    plans = [_plan(path) for path in paths if (path / "sweep.json").exists()]
-    runs = _read_runs([run for path in paths for run in _runs_in(path)])
+    found = [(path, _plan(path)) for path in paths]
+    plans = [plan for _, plan in found if plan]
+    runs = _read_runs([run for path, plan in found for run in _runs_in(path, plan)])
     labels = {run.name: run.variant for run in reversed(runs)}  # a label may add to the name
     pairs = (pair for plan in plans for pair in plan["against"].items())
     against = {labels.get(name, name): labels.get(baseline, baseline) for name, baseline in pairs}
@@ -36,16 +38,18 @@ def compare_folders(paths: Sequence[Path], out: Path | None) -> str:
     return f"{as_text(comparison)}\nThe report is {out / 'report.html'}, with .md, .csv and .tex beside it."
 
 
-def _plan(folder: Path) -> dict[str, Any]:
+def _plan(folder: Path) -> dict[str, Any] | None:
+    if not (folder / "sweep.json").exists():
+        return None
     plan = read_json(folder / "sweep.json")
     check_format(plan.get("format_version"), SWEEP_FORMAT_VERSION, folder / "sweep.json")
     return plan
 
 
-def _runs_in(path: Path) -> list[Path]:
+def _runs_in(path: Path, plan: dict[str, Any] | None) -> list[Path]:
     """The run itself, or those of a sweep's folder in the sweep's order."""
-    if (path / "sweep.json").exists():
-        return [path / name for name in _plan(path)["runs"] if (path / name / "metrics.json").exists()]
+    if plan:
+        return [path / name for name in plan["runs"] if (path / name / "metrics.json").exists()]
     if not ((path / "run.json").exists() and (path / "metrics.json").exists()):
         raise UserError(f"{path} is neither a finished run nor a sweep's folder.")
     return [path]
@@ -66,9 +70,7 @@ def _read_runs(paths: Sequence[Path]) -> list[FinishedRun]:
         keys = sorted({key for other in namesakes for key in _differences(own, other)})
         detail = ", ".join(f"{key.rpartition('.')[2]}={own.get(key)}" for key in keys)
         detail = detail if len(keys) < 4 else digest([own.get(key) for key in keys])[:6]
-        label = f"{name} ({detail})" if keys else name
-        shortcuts = [value for key, value in own.items() if key.endswith(".shortcut") and value != "none"]
-        label += "".join(f" [{shortcut}]" for shortcut in shortcuts if shortcut not in label)
+        label = marked(f"{name} ({detail})" if keys else name, shortcuts(own))
         metrics = read_json(path / "metrics.json")
         runs.append(FinishedRun(path, name, label, own, manifest, metrics))
     return runs

@@ -97,13 +97,23 @@ def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
     return known, run_length(experiment, corpus) if experiment.config.trainer.trains else 0
 
 
-def _checked(experiment: Experiment, extract: Extract | None) -> Corpus:
+def finished_corpus(experiment: Experiment) -> Corpus:
+    """As `checked_corpus`, without rehearsing the scoring that a finished run has already passed."""
+    return _opened(experiment, photo_extractor(experiment))
+
+
+def _opened(experiment: Experiment, extract: Extract | None) -> Corpus:
     corpus = open_corpus(experiment.config.data, training=experiment.config.trainer.trains, extract=extract)
     if pretrained := experiment.backbone_settings.pretrained:
         expected = {"extractor": pretrained.extractor, "colour_order": pretrained.colour_order}
         check_features(expected, corpus, pretrained.weights)
     for step in experiment.mining.values():
         step.check(corpus)
+    return corpus
+
+
+def _checked(experiment: Experiment, extract: Extract | None) -> Corpus:
+    corpus = _opened(experiment, extract)
     # A rehearsal, so that what cannot be scored does not surface only after training.
     score_all(corpus, {split: [""] * len(corpus.tables[split]) for split in corpus.settings.evaluation_splits})
     if "val" in corpus.tables and (rows := corpus.selection_rows) is not None and not len(rows):

@@ -10,7 +10,7 @@ import torch
 
 from compvqa.comparing import compare_folders
 from compvqa.config import Experiment
-from compvqa.preparation import check_without_device, checked_corpus, mine, run_length
+from compvqa.preparation import check_without_device, finished_corpus, mine, run_length
 from compvqa.run_folder import RunFolder
 from compvqa.sources.atomic import write_json, write_text
 from compvqa.sources.progress import notice
@@ -37,7 +37,7 @@ def _is_done(experiment: Experiment) -> bool:
     if not run.finished:
         return False
     run.check_settings(experiment)
-    corpus = checked_corpus(experiment)
+    corpus = finished_corpus(experiment)
     run.check_inputs(mine(experiment, corpus).fingerprints(), steps := run_length(experiment, corpus))
     return run.finished_at(steps)
 

@@ -29,6 +29,7 @@ from compvqa.preparation import (
 from compvqa.preparation_helpers import preparation_helpers
 from compvqa.results import EvaluationProgress, mined_concepts, run_model, write_results
 from compvqa.run_folder import RunFolder
+from compvqa.setting_keys import shortcuts
 from compvqa.sources.atomic import write_json
 from compvqa.sources.progress import launcher_rank, notice
 from compvqa.topology import cluster_environment
@@ -76,6 +77,7 @@ def _train(
     backbone.settings = experiment.backbone_settings  # a resumed run may change the operational ones
     look_up_words(backbone, corpus, prepared.mined)
     if backbone.settings.compile:
+        notice("backbone.compile is set, so the first steps take minutes.")
         backbone.compile_passes()
     schedule = plan_training(experiment, prepared, backbone)
     audit = audit_holdout(prepared, schedule) if corpus.holdout else None
@@ -84,7 +86,7 @@ def _train(
 
     module = VqaModule(backbone, corpus.store.identity, config.optimiser, schedule)
     data = VqaDataModule(corpus, config.data, backbone.tokeniser, schedule)
-    logger = RunLogger(run.path, lambda: module.task_steps_done)
+    logger = RunLogger(run.path, lambda: module.task_steps_done, shortcuts(experiment.flat()))
     journal, signals = (
         Journal(logger, data, config.trainer.log_every_n_steps, config.trainer.enable_progress_bar),
         StopSignals(),

@@ -84,7 +84,8 @@ def derived_table(key: dict[str, Any], paths: Sequence[Path], read: Reader) -> Q
 
 
 def _convert(paths: Sequence[Path], read: Reader, folder: Path) -> dict[str, Any]:
-    questions = iter(progress(read(paths), f"reading {paths[0].name}", unit=" questions", unit_scale=True))
+    files = paths[0].name + f" and {len(paths) - 1} more" * (len(paths) > 1)
+    questions = iter(progress(read(paths), f"reading {files}", unit=" questions", unit_scale=True))
     with pa.ipc.new_stream(str(folder / "questions.arrow"), SCHEMA) as writer:
         while chunk := list(islice(questions, _ROWS_PER_CHUNK)):
             columns = {name: [getattr(question, name) for question in chunk] for name in SCHEMA.names}

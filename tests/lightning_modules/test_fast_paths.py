@@ -7,8 +7,10 @@ import torch
 from lightning import Callback
 from lightning.pytorch.utilities import move_data_to_device
 
+from compvqa.evaluation.run_names import marked
 from compvqa.lightning_modules.backbones.word_vectors import read_both_ways
-from helpers import assembled, gradients, small, trained, weights
+from compvqa.setting_keys import shortcuts
+from helpers import assembled, gradients, small, trained, wandb_records, weights
 
 EVERYTHING = ["regularisers={sups: {k_q: 3, k_v: 3}, grounding: {}, skill: {}}", "auxiliary.p_sep=0.5"]
 SHORT = ["data.evaluate=[testdev]", "data.grounding.max_cases=0", "trainer.max_steps=10"]
@@ -71,15 +73,17 @@ def test_features_on_the_device_give_the_same_weights(tmp_path):
     torch.testing.assert_close(*map(weights, runs), atol=0, rtol=0)
 
 
-def test_compiled_passes_are_not_compiled_again_for_new_shapes(monkeypatch):
+@pytest.mark.parametrize("settings", [("gqa_lxmert_sups", "backbone.size.x_layers=1"), ("gqa_mac_sups",)])
+def test_compiled_passes_are_not_compiled_again_for_new_shapes(settings, monkeypatch):
     graphs, compile_with = [], torch.compile
 
     def count(graph, inputs):
         graphs.append(graph)
         return graph.forward
 
+    torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda *a, **k: compile_with(*a, **k, backend=count))
-    module, batches = assembled(small("gqa_lxmert_sups", "backbone.size.x_layers=1"))
+    module, batches = assembled(small(*settings))
     expected = gradients(module, batches[5])
     module.backbone.compile_passes()
     sizes, compiled = set(), []
@@ -88,8 +92,11 @@ def test_compiled_passes_are_not_compiled_again_for_new_shapes(monkeypatch):
         sizes.add(batch.drawn["sups"]["question"].others.ids.shape)
         compiled.append(len(graphs))
     assert len(sizes) > 3
-    assert 3 <= compiled[1] == compiled[-1]
+    assert 2 <= compiled[1] == compiled[-1]
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    with torch.inference_mode():
+        module.eval().backbone(batch.samples.questions, batch.samples.images)
+    assert len(graphs) == compiled[-1]
 
 
 @pytest.mark.parametrize("name", ["gqa_lxmert_sups", "gqa_mac_sups"])  # MAC's encodings have extras
@@ -125,7 +132,22 @@ def test_the_bank_encodes_only_what_it_lacks(monkeypatch):
     assert encoded == [16, len(batches[0].drawn["sups"]["image"].others.mask), 16]
 
 
-def test_a_shortcut_is_named_in_results_and_reports(cli, tmp_path):
-    run = trained(tmp_path, "gqa_lxmert_sups_fast", "variant=SUPS", "trainer.max_steps=1")
+def test_a_shortcut_is_named_in_results_reports_and_wandb(cli, tmp_path):
+    run = trained(tmp_path, "gqa_lxmert_sups_fast", "variant=SUPS", "trainer.max_steps=1", "wandb.mode=offline")
     assert "not the paper's" in str(run.metrics()["testdev"]["notes"])
     assert "SUPS [frozen]" in cli("compare", run.path)[1]
+    records = wandb_records(next(run.path.glob("wandb/offline-run-*/*.wandb")))
+    assert next(each.run.display_name for each in records if each.HasField("run")) == "SUPS [frozen], seed 0"
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("riverbanks", {"regularisers.sups.shortcut": "bank"}, "riverbanks [bank]"),
+        ("sups_bank", {"regularisers.sups.shortcut": "bank"}, "sups_bank"),
+        ("SUPS", {"regularisers.sups.shortcut": "none"}, "SUPS"),
+        ("mine", {"backbone.shortcut": "conv", "regularisers.mine.shortcut": True}, "mine"),
+    ],
+)
+def test_only_a_regularisers_shortcut_marks_a_name(name, settings, expected):
+    assert marked(name, shortcuts(settings)) == expected
