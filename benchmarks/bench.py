@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from compvqa.evaluation.text_tables import text_table
+from compvqa.lightning_modules.kernels import choose_kernels
 from compvqa.sources.atomic import read_json, write_json
 
 # Each is imported when it runs, so that the steps need none of the other cases' libraries.
@@ -27,8 +28,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
-    torch.use_deterministic_algorithms(not on_gpu, warn_only=True)  # as in training
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    choose_kernels("cuda" if on_gpu else "cpu")
     machine = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     results = read_json(options.out) if options.only and options.out.exists() else {}
     for name in options.only or GROUPS:

@@ -4,13 +4,13 @@ import logging
 import warnings
 from typing import Any
 
-import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.strategies import DDPStrategy
 
 from compvqa.config import Config
 from compvqa.lightning_modules.checkpoint_format import AtomicCheckpointIO
+from compvqa.lightning_modules.kernels import choose_kernels
 from compvqa.sources.errors import UserError, first_line
 from compvqa.topology import cluster_environment, devices_per_node
 
@@ -76,10 +76,7 @@ def build_trainer(config: Config, *, unused_parameters: bool = False, **options:
         )
     except (MisconfigurationException, ValueError) as error:
         raise UserError(f"The trainer settings do not fit this machine: {first_line(error)}") from error
-    if settings.deterministic is None:
-        # On several CPU threads, the gradient of indexing is otherwise summed in an order that varies.
-        torch.use_deterministic_algorithms(trainer.strategy.root_device.type == "cpu", warn_only=True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    choose_kernels(trainer.strategy.root_device.type, set_determinism=settings.deterministic is None)
     # Lightning's SIGTERM handler communicates from inside the signal, which can hang the ranks, and it has
     # no switch. `StopSignals` takes its place in training; elsewhere a signal simply ends the process.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]

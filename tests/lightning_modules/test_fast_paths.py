@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from compvqa.evaluation.run_names import marked
 from compvqa.lightning_modules.backbones.word_vectors import read_both_ways
 from compvqa.setting_keys import shortcuts
+from compvqa.trainers import build_trainer
 from helpers import assembled, gradients, small, trained, wandb_records, weights
 
 EVERYTHING = ["regularisers={sups: {k_q: 3, k_v: 3}, grounding: {}, skill: {}}", "auxiliary.p_sep=0.5"]
@@ -63,6 +64,15 @@ def test_off_the_cpu_a_step_never_reads_a_value(name, monkeypatch):
     loss = module.to("meta").training_step(move_data_to_device(batches[0], "meta"))["loss"]
     loss.backward()
     assert all(weight.grad.is_meta for weight in module.parameters() if weight.requires_grad)
+
+
+@pytest.mark.parametrize(("setting", "deterministic"), [("false", False), ("null", True)])
+def test_a_trainer_avoids_cudnns_attention_and_is_deterministic_unless_told(setting, deterministic):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    torch.use_deterministic_algorithms(not deterministic)
+    build_trainer(small("gqa_lxmert", f"trainer.deterministic={setting}").config)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.are_deterministic_algorithms_enabled() == deterministic
 
 
 def test_features_on_the_device_give_the_same_weights(tmp_path):
