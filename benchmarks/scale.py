@@ -27,7 +27,7 @@ from compvqa.config import Experiment, load_experiment
 from compvqa.datamodules import Batch, Loader, Tokeniser
 from compvqa.datamodules.device_store import Places
 from compvqa.datamodules.tokeniser import word_level_definition
-from compvqa.datamodules.vqa_datamodule import PlannedBatches
+from compvqa.datamodules.vqa_datamodule import PlannedBatches, start_worker
 from compvqa.evaluation.text_tables import text_table
 from compvqa.preparation import Prepared, checked_corpus, mine, plan_training
 from compvqa.sources.corpus import Corpus
@@ -111,7 +111,9 @@ def _sups_epoch(root: Path) -> tuple[PlannedBatches, Corpus]:
 
 
 def _from_a_worker(batches: PlannedBatches, send: Callable[[Batch], Any] | None = None) -> Iterable[Any]:
-    loader = DataLoader(batches, None, num_workers=1, collate_fn=send, multiprocessing_context="fork")
+    loader = DataLoader(
+        batches, None, num_workers=1, collate_fn=send, worker_init_fn=start_worker, multiprocessing_context="fork"
+    )
     return progress(loader, "loading")
 
 

@@ -15,6 +15,7 @@ from compvqa.datamodules.device_store import DeviceStore, Places
 from compvqa.datamodules.loading import Draws, Loader
 from compvqa.datamodules.plan import StepPlan
 from compvqa.datamodules.tokeniser import Tokeniser
+from compvqa.datamodules.worker_transfer import send_small_tensors_by_value
 from compvqa.datamodules.workers import leave_signals_to_the_trainer
 from compvqa.evaluation.splits import score_split
 from compvqa.sources.corpus import Corpus
@@ -103,6 +104,11 @@ class EvaluationBatches(Dataset[Samples]):
         return self.load.samples(np.arange(start, min(start + self.batch_size, len(self.load.table))))
 
 
+def start_worker(worker_id: int) -> None:
+    leave_signals_to_the_trainer(worker_id)
+    send_small_tensors_by_value()
+
+
 class VqaDataModule(LightningDataModule):
     def __init__(
         self, corpus: Corpus, settings: DataSettings, tokeniser: Tokeniser, training: Training | None = None
@@ -150,6 +156,6 @@ class VqaDataModule(LightningDataModule):
             batches,
             batch_size=None,
             num_workers=self.settings.num_workers,
-            worker_init_fn=leave_signals_to_the_trainer,
+            worker_init_fn=start_worker,
             pin_memory=trainer.strategy.root_device.type == "cuda",
         )
