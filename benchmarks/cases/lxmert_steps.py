@@ -73,7 +73,7 @@ def lxmert_steps(compiled: bool, **size: Any) -> Results:
 
     ours, theirs = our_steps(model, our_loss), torch.optim.AdamW(plain.parameters(), RATE)
     contenders = {"ours": ours(task), "baseline": step(lambda: plain_lxmert_loss(plain, task), theirs)}
-    single = interleaved(contenders, max(ROUNDS, 5), WARM_UP or 1)
+    single = interleaved(contenders, ROUNDS, WARM_UP or 1)
     contenders = {
         "sups_step": ours(full),
         "baseline": step(lambda: plain_sups_loss(plain, full), theirs),

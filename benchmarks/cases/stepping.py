@@ -17,7 +17,7 @@ from compvqa.datamodules.batches import Batch, Regions, Samples, Targets, Tokens
 Loss = Callable[[Any, Batch], Tensor]  # of a model
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-ROWS, ROUNDS, WARM_UP = (32, 20, 5) if ON_GPU else (16, 3, 0)
+ROWS, ROUNDS, WARM_UP = (32, 20, 5) if ON_GPU else (16, 5, 0)
 WIDTH, WORDS, RATE = 2048, 15_000, 1e-5
 GQA, VQA = (11.8, 3.5, 5, 20), (6.2, 1.9, 3, 14)  # tokens per question: mean, deviation, least, most
 
