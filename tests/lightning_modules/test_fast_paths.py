@@ -83,8 +83,10 @@ def test_features_on_the_device_give_the_same_weights(tmp_path):
     torch.testing.assert_close(*map(weights, runs), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("settings", [("gqa_lxmert_sups", "backbone.size.x_layers=1"), ("gqa_mac_sups",)])
-def test_compiled_passes_are_not_compiled_again_for_new_shapes(settings, monkeypatch):
+@pytest.mark.parametrize(
+    ("settings", "least"), [(("gqa_lxmert_sups", "backbone.size.x_layers=1"), 3), (("gqa_mac_sups",), 2)]
+)
+def test_compiled_passes_are_not_compiled_again_for_new_shapes(settings, least, monkeypatch):
     graphs, compile_with = [], torch.compile
 
     def count(graph, inputs):
@@ -102,7 +104,7 @@ def test_compiled_passes_are_not_compiled_again_for_new_shapes(settings, monkeyp
         sizes.add(batch.drawn["sups"]["question"].others.ids.shape)
         compiled.append(len(graphs))
     assert len(sizes) > 3
-    assert 2 <= compiled[1] == compiled[-1]
+    assert least <= compiled[1] == compiled[-1]
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
     with torch.inference_mode():
         module.eval().backbone(batch.samples.questions, batch.samples.images)
