@@ -41,7 +41,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed/compvqa
-	ln -s $(addprefix ../../../,$(wildcard compvqa/*.py) $(PACKAGES)) build/typed/compvqa/
+	ln -s $(addprefix ../../../,$(filter-out %/__pycache__,$(wildcard compvqa/*)) $(PACKAGES)) build/typed/compvqa/
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache compvqa
 
 bench: setup

@@ -11,9 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from compvqa.config import load_experiment
+from compvqa.configuration.registry import BUILT_IN
 from compvqa.evaluating import evaluate_run
-from compvqa.evaluation.text_tables import text_table
-from compvqa.plugins import BUILT_IN
+from compvqa.evaluation.reports.text_tables import text_table
 from compvqa.training import train
 
 QUESTIONS, MEMORISING_STEPS, NEEDED_GAP = 64, 300, 15

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from compvqa.evaluation.text_tables import text_table
+from compvqa.evaluation.reports.text_tables import text_table
 from compvqa.lightning_modules.kernels import choose_kernels
 from compvqa.sources.atomic import read_json, write_json
 

@@ -28,7 +28,7 @@ from compvqa.datamodules import Batch, Loader, Tokeniser
 from compvqa.datamodules.device_store import Places
 from compvqa.datamodules.tokeniser import word_level_definition
 from compvqa.datamodules.vqa_datamodule import PlannedBatches, start_worker
-from compvqa.evaluation.text_tables import text_table
+from compvqa.evaluation.reports.text_tables import text_table
 from compvqa.preparation import Prepared, checked_corpus, mine, plan_training
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.progress import progress
@@ -89,8 +89,8 @@ def _start_of_search(root: Path, regulariser: str, module: str) -> str:
     def vectors(texts: list[str]) -> np.ndarray:
         return np.random.default_rng().random((len(texts), 768), np.float32)
 
-    stand_ins = patch.multiple(f"compvqa.mining.{module}", run_shards=first_two, _SHARD_SIZE=SEARCHED)
-    with stand_ins, patch("compvqa.mining.text_encoders._bags_of_words", vectors), suppress(StopIteration):
+    stand_ins = patch.multiple(f"compvqa.mining.references.{module}", run_shards=first_two, _SHARD_SIZE=SEARCHED)
+    with stand_ins, patch("compvqa.mining.encoders.text_encoders._bags_of_words", vectors), suppress(StopIteration):
         _mine(root, regulariser)
     return f"the whole search would take {hours[0]:.2g} CPU hours"
 

@@ -7,9 +7,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from compvqa.evaluation.text_tables import text_table
-from compvqa.sources.skills import skill_of
-from compvqa.sources.vqa import read_vqa
+from compvqa.evaluation.reports.text_tables import text_table
+from compvqa.sources.datasets.vqa import read_vqa
+from compvqa.sources.questions.skills import skill_of
 
 
 def main(folder: Path) -> None:

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 from compvqa.sources.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from compvqa.callbacks.concept_grounding import ConceptGrounding
-    from compvqa.callbacks.masked_words import MaskedWords
-    from compvqa.callbacks.skill_matching import SkillMatching
+    from compvqa.callbacks.skills_concepts.concept_grounding import ConceptGrounding
+    from compvqa.callbacks.skills_concepts.masked_words import MaskedWords
+    from compvqa.callbacks.skills_concepts.skill_matching import SkillMatching
     from compvqa.callbacks.sups import Sups, SupsSettings
 else:  # so that the tensor code here loads without the config and data libraries
     __getattr__ = lazy_names(
         __name__,
         __name__,
         {
-            "concept_grounding": "ConceptGrounding",
-            "masked_words": "MaskedWords",
-            "skill_matching": "SkillMatching",
+            "skills_concepts.concept_grounding": "ConceptGrounding",
+            "skills_concepts.masked_words": "MaskedWords",
+            "skills_concepts.skill_matching": "SkillMatching",
             "sups": "Sups SupsSettings",
         },
     )

@@ -10,21 +10,21 @@ from PIL import Image
 from compvqa.config import Experiment
 from compvqa.datamodules import Regions
 from compvqa.evaluating import restored_backbone
-from compvqa.evaluation.example_pictures import with_boxes
-from compvqa.grounding import ground_words
+from compvqa.evaluation.reports.example_pictures import with_boxes
 from compvqa.lightning_modules import ClassifierBackbone
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
-from compvqa.mining.feature_extraction import extractor_name, load_extractor
+from compvqa.mining.encoders.feature_extraction import extractor_name, load_extractor
 from compvqa.preparation import check_features, photo_extractor
-from compvqa.results import mined_concepts
-from compvqa.run_folder import RunFolder
+from compvqa.run.folder import RunFolder
+from compvqa.run.region_ranking import ground_words
+from compvqa.run.results import mined_concepts
 from compvqa.sources.atomic import atomic_file
-from compvqa.sources.content_words import ConceptSpans
 from compvqa.sources.corpus import open_corpus
+from compvqa.sources.corpus.inputs import data_root
 from compvqa.sources.errors import UserError
-from compvqa.sources.inputs import data_root
-from compvqa.sources.photos import load_photo
-from compvqa.sources.questions import image_key
+from compvqa.sources.language.content_words import ConceptSpans
+from compvqa.sources.questions.question import image_key
+from compvqa.sources.vision.photos import load_photo
 
 
 @torch.no_grad()

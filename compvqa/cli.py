@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from compvqa.arguments import build_parser
+from compvqa.commands.arguments import build_parser
 from compvqa.sources.errors import UserError
 
 
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _experiment(options: Namespace) -> Any:
-    from compvqa.experiment_files import compose, find_experiment
+    from compvqa.configuration.compose import compose, find_experiment
 
     values = compose(find_experiment(options.name), options.overrides)  # a wrong name fails before torch loads
     from compvqa.config import check_experiment
@@ -53,7 +53,7 @@ def _experiment(options: Namespace) -> Any:
 
 
 def _list(options: Namespace) -> None:
-    from compvqa.experiment_files import headline, shipped
+    from compvqa.configuration.compose import headline, shipped
 
     listed = shipped() | shipped("sweeps")
     for name, path in listed.items():
@@ -65,7 +65,7 @@ def _config(options: Namespace) -> None:
 
 
 def _data(options: Namespace) -> None:
-    from compvqa.sources.catalogue import fetch_data_set
+    from compvqa.sources.datasets.catalogue import fetch_data_set
 
     root = Path("data", options.name)
     for override in options.overrides:
@@ -77,8 +77,8 @@ def _data(options: Namespace) -> None:
 
 def _prepare(options: Namespace) -> None:
     experiment = _experiment(options)
+    from compvqa.launch.prepare_workers import preparation_helpers
     from compvqa.preparation import checked_corpus, download_inputs, mine
-    from compvqa.preparation_helpers import preparation_helpers
 
     if not (options.no_download or options.print_script):
         download_inputs(experiment)
@@ -92,7 +92,7 @@ def _prepare(options: Namespace) -> None:
 
 def _train(options: Namespace) -> int:
     experiment = _experiment(options)
-    from compvqa.callbacks.stop_signals import Interrupted
+    from compvqa.callbacks.control.stop_signals import Interrupted
     from compvqa.training import train
 
     try:
@@ -104,7 +104,7 @@ def _train(options: Namespace) -> int:
 
 
 def _sent_to_cluster(experiment: Any, options: Namespace, array: int | None = None) -> bool:
-    from compvqa.submission import submit, write_job
+    from compvqa.launch.sbatch import submit, write_job
 
     if options.print_script:
         print(write_job(experiment, array).read_text(), end="")
@@ -117,7 +117,7 @@ def _sent_to_cluster(experiment: Any, options: Namespace, array: int | None = No
 
 def _report_stop(stop: Any) -> int:
     """Only the first rank fails, since launchers kill it as soon as another does; torchrun needs all to."""
-    from compvqa.slurm_script import REQUEUE_VARIABLE
+    from compvqa.launch.slurm_script import REQUEUE_VARIABLE
     from compvqa.sources.progress import launcher_rank
 
     if launcher_rank() != 0:
@@ -141,7 +141,7 @@ def _eval(options: Namespace) -> None:
 
 
 def _show(run: Any) -> None:
-    from compvqa.evaluation.text_tables import describe_metrics
+    from compvqa.evaluation.reports.text_tables import describe_metrics
     from compvqa.sources.progress import launcher_rank
 
     if launcher_rank() == 0:
@@ -156,8 +156,8 @@ def _ask(options: Namespace) -> None:
 
 
 def _sweep(options: Namespace) -> int:
-    from compvqa.submission import write_arrays
-    from compvqa.sweep_files import load_sweep
+    from compvqa.configuration.sweep import load_sweep
+    from compvqa.launch.sbatch import write_arrays
     from compvqa.sweeps import run_sweep
 
     sweep = load_sweep(options.name, options.overrides)
@@ -175,9 +175,9 @@ def _sweep(options: Namespace) -> int:
 
 
 def _dashboard(options: Namespace) -> None:
-    from compvqa.callbacks.run_logger import has_wandb_account
-    from compvqa.evaluation.dashboard import build_dashboard, describe, upload
-    from compvqa.sweep_files import load_sweep
+    from compvqa.callbacks.control.run_logger import has_wandb_account
+    from compvqa.configuration.sweep import load_sweep
+    from compvqa.evaluation.reports.dashboard import build_dashboard, describe, upload
 
     configs = [job.flat() for job in load_sweep(options.name, options.overrides).jobs.values()]
     if not (options.dry_run or has_wandb_account()):  # wandb would prompt
@@ -187,42 +187,42 @@ def _dashboard(options: Namespace) -> None:
 
 
 def _compare(options: Namespace) -> None:
-    from compvqa.comparing import compare_folders
+    from compvqa.commands.compare import compare_folders
 
     print(compare_folders(options.runs, options.out))
 
 
 def _holdouts(options: Namespace) -> None:
     experiment = _experiment(options)
-    from compvqa.evaluation.text_tables import text_table
-    from compvqa.holdouts import holdout_sizes
+    from compvqa.commands.holdouts import holdout_sizes
+    from compvqa.evaluation.reports.text_tables import text_table
 
     print(text_table(holdout_sizes(experiment.config.data)))
 
 
 def _demo(options: Namespace) -> None:
-    from compvqa.demo import run_demo
+    from compvqa.commands.demo import run_demo
 
     print(run_demo(options.overrides))
 
 
 def _score(options: Namespace) -> None:
-    from compvqa.evaluation.text_tables import describe_scores
-    from compvqa.scoring import score_files
+    from compvqa.commands.score import score_files
+    from compvqa.evaluation.reports.text_tables import describe_scores
 
     scores = score_files(options)
     print(json.dumps(scores) if options.json else describe_scores(scores))
 
 
 def _submission(options: Namespace) -> None:
-    from compvqa.evaluation.submissions import write_submission
+    from compvqa.evaluation.server_files import write_submission
 
     count = write_submission(options.server, options.questions, options.predictions, options.out)
     print(f"Wrote {count} answers to {options.out}")
 
 
 def _build_sps(options: Namespace) -> None:
-    from compvqa.pair_building import build_pairs
+    from compvqa.commands.build_sps import build_pairs
 
     print(build_pairs(options))
 

@@ -8,24 +8,24 @@ from typing import Any
 from omegaconf import OmegaConf
 from pydantic import NonNegativeInt
 
-from compvqa.callbacks.checkpoints import CheckpointSettings
-from compvqa.callbacks.run_logger import WandbSettings
+from compvqa.callbacks.control.checkpoints import CheckpointSettings
+from compvqa.callbacks.control.run_logger import WandbSettings
+from compvqa.configuration.compose import compose, find_experiment
+from compvqa.configuration.keys import essential, flatten
+from compvqa.configuration.messages import validated
+from compvqa.configuration.registry import BUILT_IN, find_class
+from compvqa.configuration.trainer import TrainerSettings
 from compvqa.datamodules import DataSettings
 from compvqa.datamodules.plan import AuxiliarySettings
-from compvqa.experiment_files import compose, find_experiment
+from compvqa.launch.slurm_script import ClusterSettings
 from compvqa.lightning_modules import Backbone, BackboneSettings, Regulariser
+from compvqa.lightning_modules.backbones.zero_shot import ZeroShot
 from compvqa.lightning_modules.optimisation import OptimiserSettings
-from compvqa.lightning_modules.zero_shot import ZeroShot
 from compvqa.mining import MiningStep
-from compvqa.plugins import BUILT_IN, find_class
-from compvqa.setting_keys import essential, flatten
-from compvqa.slurm_script import ClusterSettings
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError
-from compvqa.sources.features import FeatureSettings
 from compvqa.sources.settings import Settings, Text
-from compvqa.trainer_settings import TrainerSettings
-from compvqa.validation import validated
+from compvqa.sources.vision.features import FeatureSettings
 
 
 class Config(Settings):

@@ -8,11 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from compvqa.config import Experiment, check_experiment
+from compvqa.configuration.compose import parse_overrides
+from compvqa.configuration.keys import essential
+from compvqa.configuration.registry import find_class
 from compvqa.datamodules import VqaDataModule
-from compvqa.experiment_files import parse_overrides
+from compvqa.launch.trainer import build_trainer
 from compvqa.lightning_modules import Backbone, Blueprint, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
-from compvqa.plugins import find_class
 from compvqa.preparation import (
     check_features,
     checked_corpus,
@@ -21,16 +23,14 @@ from compvqa.preparation import (
     on_local_disk,
     photo_extractor,
 )
-from compvqa.results import EvaluationProgress, mined_concepts, run_model, write_results
-from compvqa.run_folder import RunFolder
-from compvqa.setting_keys import essential
-from compvqa.sources.answers import answers_digest
+from compvqa.run.folder import RunFolder
+from compvqa.run.results import EvaluationProgress, mined_concepts, run_model, write_results
+from compvqa.run.zero_shot import zero_shot_outputs
 from compvqa.sources.cache import digest
 from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import launcher_rank, notice
-from compvqa.trainers import build_trainer
-from compvqa.zero_shot import zero_shot_outputs
+from compvqa.sources.questions.answers import answers_digest
 
 # The checkpoint fixes these, so an override would be recorded and have no effect.
 _TRAINED = """

@@ -12,23 +12,23 @@ import torch
 from compvqa.config import Experiment
 from compvqa.datamodules import StepPlan
 from compvqa.datamodules.vqa_datamodule import Training
-from compvqa.evaluation.grounding_recall import grounding_cases
+from compvqa.evaluation.metrics.grounding_recall import grounding_cases
 from compvqa.evaluation.splits import score_all
 from compvqa.lightning_modules import Backbone
 from compvqa.lightning_modules.vqa_module import torch_seed
 from compvqa.mining import Mine
-from compvqa.mining.feature_extraction import PendingStore, extract_store, extractor_name, load_extractor
-from compvqa.sources.answers import read_answer_list
+from compvqa.mining.encoders.feature_extraction import PendingStore, extract_store, extractor_name, load_extractor
 from compvqa.sources.cache import Artefact
-from compvqa.sources.catalogue import fetch_data_set
 from compvqa.sources.corpus import Corpus, open_corpus
+from compvqa.sources.corpus.inputs import Inputs, find_inputs, parts_to_download
+from compvqa.sources.datasets.catalogue import fetch_data_set
 from compvqa.sources.errors import UserError
-from compvqa.sources.inputs import Inputs, find_inputs, parts_to_download
-from compvqa.sources.pixels import checked_pixel_store
+from compvqa.sources.io.packed_texts import Texts
 from compvqa.sources.progress import notice
-from compvqa.sources.redrawn import Extract
-from compvqa.sources.staging import staged
-from compvqa.sources.texts import Texts
+from compvqa.sources.questions.answers import read_answer_list
+from compvqa.sources.vision.pixels import checked_pixel_store
+from compvqa.sources.vision.redrawn import Extract
+from compvqa.sources.vision.staging import staged
 
 
 @dataclass(frozen=True)

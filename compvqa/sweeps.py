@@ -8,15 +8,15 @@ from queue import SimpleQueue
 
 import torch
 
-from compvqa.comparing import compare_folders
+from compvqa.commands.compare import compare_folders
 from compvqa.config import Experiment
+from compvqa.configuration.sweep import Sweep
+from compvqa.launch.sbatch import submit_array
+from compvqa.launch.topology import devices_per_node
 from compvqa.preparation import check_without_device, finished_corpus, mine, run_length
-from compvqa.run_folder import RunFolder
+from compvqa.run.folder import RunFolder
 from compvqa.sources.atomic import write_json, write_text
 from compvqa.sources.progress import notice
-from compvqa.submission import submit_array
-from compvqa.sweep_files import Sweep
-from compvqa.topology import devices_per_node
 
 
 def run_sweep(sweep: Sweep, here: bool = False) -> tuple[str, list[str]]:

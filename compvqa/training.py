@@ -5,15 +5,19 @@ from typing import Any
 
 import torch
 
-from compvqa.callbacks.checkpoints import Checkpoints
-from compvqa.callbacks.journal import Journal, numeric_scores
-from compvqa.callbacks.run_logger import RunLogger
-from compvqa.callbacks.stop_signals import StopSignals
-from compvqa.callbacks.weight_average import WeightAverage
+from compvqa.callbacks.control.checkpoints import Checkpoints
+from compvqa.callbacks.control.journal import Journal, numeric_scores
+from compvqa.callbacks.control.run_logger import RunLogger
+from compvqa.callbacks.control.stop_signals import StopSignals
+from compvqa.callbacks.control.weight_average import WeightAverage
+from compvqa.commands.holdouts import audit_holdout
 from compvqa.config import Experiment
+from compvqa.configuration.keys import shortcuts
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluating import backbone_weights, checkpoint_facts, evaluate_initial_weights, restored_backbone
-from compvqa.holdouts import audit_holdout
+from compvqa.launch.prepare_workers import preparation_helpers
+from compvqa.launch.topology import cluster_environment
+from compvqa.launch.trainer import accumulation, build_trainer
 from compvqa.lightning_modules import Backbone, VqaModule
 from compvqa.lightning_modules.checkpoint_format import read_checkpoint
 from compvqa.preparation import (
@@ -26,14 +30,10 @@ from compvqa.preparation import (
     plan_training,
     run_length,
 )
-from compvqa.preparation_helpers import preparation_helpers
-from compvqa.results import EvaluationProgress, mined_concepts, run_model, write_results
-from compvqa.run_folder import RunFolder
-from compvqa.setting_keys import shortcuts
+from compvqa.run.folder import RunFolder
+from compvqa.run.results import EvaluationProgress, mined_concepts, run_model, write_results
 from compvqa.sources.atomic import write_json
 from compvqa.sources.progress import launcher_rank, notice
-from compvqa.topology import cluster_environment
-from compvqa.trainers import accumulation, build_trainer
 
 
 def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:

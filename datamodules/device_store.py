@@ -10,7 +10,7 @@ from lightning_utilities import apply_to_collection
 from compvqa.datamodules.batches import Regions
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import progress
-from compvqa.sources.store import VisualStore
+from compvqa.sources.vision.store import VisualStore
 
 _IMAGES_PER_COPY = 512
 

@@ -10,7 +10,7 @@ import torch
 
 from compvqa.datamodules.batches import Tokens
 from compvqa.sources.errors import UserError, first_line
-from compvqa.sources.files import read_lines
+from compvqa.sources.io.files import read_lines
 from compvqa.sources.progress import progress
 
 

@@ -19,7 +19,7 @@ from compvqa.datamodules.worker_transfer import send_small_tensors_by_value
 from compvqa.datamodules.workers import leave_signals_to_the_trainer
 from compvqa.evaluation.splits import score_split
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.corpus_settings import CorpusSettings
+from compvqa.sources.corpus.settings import CorpusSettings
 
 
 class DataSettings(CorpusSettings):

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from compvqa.evaluation.gqa import gqa_score, score_gqa
-from compvqa.evaluation.ood import score_ood
-from compvqa.evaluation.rephrasings import score_rephrasings
-from compvqa.evaluation.scores import UNAVAILABLE
-from compvqa.evaluation.sps import Scorer, harmonic_mean, score_sps
-from compvqa.evaluation.vqa import score_vqa, vqa_score
+from compvqa.evaluation.benchmarks.ood import score_ood
+from compvqa.evaluation.benchmarks.rephrasings import score_rephrasings
+from compvqa.evaluation.benchmarks.sps.scores import Scorer, harmonic_mean, score_sps
+from compvqa.evaluation.metrics.gqa import gqa_score, score_gqa
+from compvqa.evaluation.metrics.scores import UNAVAILABLE
+from compvqa.evaluation.metrics.vqa import score_vqa, vqa_score
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.files import find_file
-from compvqa.sources.gqa import read_choices
-from compvqa.sources.questions import Question
+from compvqa.sources.datasets.gqa import read_choices
+from compvqa.sources.io.files import find_file
+from compvqa.sources.questions.question import Question
 
 
 def question_scorer(corpus: Corpus) -> Scorer:

@@ -12,8 +12,8 @@ from compvqa.datamodules import Tokeniser
 from compvqa.lightning_modules.passes import ClassifierPasses, Encoding, Fused, Passes
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
-from compvqa.sources.pixels import PixelGrid
 from compvqa.sources.settings import Settings, Text
+from compvqa.sources.vision.pixels import PixelGrid
 
 __all__ = ["Backbone", "BackboneSettings", "Blueprint", "ClassifierBackbone", "Encoding", "Fused", "Pretrained"]
 

@@ -15,7 +15,7 @@ from compvqa.lightning_modules.checkpoint_format import FORMAT_VERSION, SECTION
 from compvqa.lightning_modules.optimisation import OptimiserSettings, build_optimiser, learning_rate
 from compvqa.lightning_modules.passes import Term, task_pass, total_loss
 from compvqa.lightning_modules.regulariser import Regulariser
-from compvqa.sources.answers import answers_digest
+from compvqa.sources.questions.answers import answers_digest
 
 
 def torch_seed(seed: int, name: str, *counters: int) -> int:

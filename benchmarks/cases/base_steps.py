@@ -24,8 +24,8 @@ from cases.stepping import (
     tokens,
 )
 from cases.timing import Results, interleaved, result
-from compvqa.callbacks.concept_grounding import GroundingBatch
-from compvqa.callbacks.masked_words import MaskedBatch
+from compvqa.callbacks.skills_concepts.concept_grounding import GroundingBatch
+from compvqa.callbacks.skills_concepts.masked_words import MaskedBatch
 from compvqa.config import load_experiment
 from compvqa.datamodules import Batch
 from compvqa.datamodules.tokeniser import word_level_definition

@@ -15,10 +15,10 @@ from cases.generated import write_gqa_root, zipf
 from cases.timing import Results, interleaved, result
 from compvqa.datamodules import DataSettings, Loader, StepPlan, Tokeniser
 from compvqa.datamodules.tokeniser import word_level_definition
-from compvqa.evaluation.vqa import comparable, score_vqa
-from compvqa.sources import vqa_text
+from compvqa.evaluation.metrics.vqa import comparable, score_vqa
 from compvqa.sources.corpus import open_corpus
-from compvqa.sources.questions import Question
+from compvqa.sources.questions import vqa_text
+from compvqa.sources.questions.question import Question
 
 IMAGES, QUESTIONS_PER_IMAGE, VAL_QUESTIONS = 10_000, 13, 214_000
 

@@ -24,10 +24,10 @@ from cases.stepping import (
     tokens,
 )
 from cases.timing import Results, interleaved, result
-from compvqa.callbacks.sups_bank import Bank
-from compvqa.callbacks.sups_objective import Pool, SupsObjective
+from compvqa.callbacks.sups.bank import Bank
+from compvqa.callbacks.sups.objective import Pool, SupsObjective
 from compvqa.datamodules.batches import Batch
-from compvqa.lightning_modules.backbones.lxmert_passes import LxmertPasses
+from compvqa.lightning_modules.backbones.lxmert.passes import LxmertPasses
 from compvqa.lightning_modules.passes import Term, task_pass, total_loss
 
 ANSWERS, SUPPORTS, RECIPE_QUESTIONS = 1842, 10, 4 * 943_000

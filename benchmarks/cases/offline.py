@@ -10,13 +10,13 @@ from torch.nn import functional as F
 
 from cases.generated import zipf
 from cases.timing import Results, interleaved, result
-from compvqa.mining.ccc_search import Contexts
-from compvqa.mining.neighbours import blocks
-from compvqa.mining.paraphrase_filters import FilterSettings, first_fault
-from compvqa.mining.translation import Translator, TranslatorSettings
-from compvqa.sources.concept_words import words_of
-from compvqa.sources.gqa import read_gqa
-from compvqa.sources.toy.lexicon import paraphrases
+from compvqa.mining.encoders.neighbours import blocks
+from compvqa.mining.references.ccc_search import Contexts
+from compvqa.mining.supports.paraphrase_filters import FilterSettings, first_fault
+from compvqa.mining.supports.translation import Translator, TranslatorSettings
+from compvqa.sources.datasets.gqa import read_gqa
+from compvqa.sources.datasets.toy.lexicon import paraphrases
+from compvqa.sources.language.concept_words import words_of
 
 QUESTIONS, PER_IMAGE, TARGETS, BETAS = 50_000, 5.4, 2048, (0.7, 0.3)
 TRANSLATED = 32

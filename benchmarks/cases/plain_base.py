@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from compvqa.callbacks.concept_grounding import grounding_loss
-from compvqa.callbacks.skill_matching import skill_loss
+from compvqa.callbacks.skills_concepts.concept_grounding import grounding_loss
+from compvqa.callbacks.skills_concepts.skill_matching import skill_loss
 from compvqa.datamodules import Batch, Regions, Tokens
 from compvqa.lightning_modules.backbones.base import bottleneck_mask
-from compvqa.lightning_modules.backbones.word_vectors import read_both_ways
+from compvqa.lightning_modules.backbones.common.word_vectors import read_both_ways
 
 WORDS, REGIONS, GROUP, WEIGHT = 14, 100, 4, 1 / 64
 

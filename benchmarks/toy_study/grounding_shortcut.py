@@ -10,11 +10,11 @@ import torch
 
 from compvqa.datamodules import Loader, Regions
 from compvqa.evaluating import restored_backbone
-from compvqa.evaluation.text_tables import text_table
+from compvqa.evaluation.reports.text_tables import text_table
 from compvqa.lightning_modules import VqaModule
 from compvqa.lightning_modules.checkpoint_format import read_checkpoint
 from compvqa.preparation import checked_corpus, mine, plan_training
-from compvqa.run_folder import RunFolder
+from compvqa.run.folder import RunFolder
 
 STEPS, ROWS_PER_TARGET = 20, 4
 

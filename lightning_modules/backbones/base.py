@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from compvqa.datamodules import Regions, Tokens
 from compvqa.lightning_modules.backbone import Backbone, Blueprint, Encoding, Fused
-from compvqa.lightning_modules.backbones.answer_heads import start_at_the_prior
-from compvqa.lightning_modules.backbones.packing import Layout
-from compvqa.lightning_modules.backbones.word_vectors import WordBackbone, WordSettings, read_both_ways
+from compvqa.lightning_modules.backbones.common.answer_heads import start_at_the_prior
+from compvqa.lightning_modules.backbones.common.packing import Layout
+from compvqa.lightning_modules.backbones.common.word_vectors import WordBackbone, WordSettings, read_both_ways
 
 
 class BaseSettings(WordSettings):

@@ -7,9 +7,15 @@ from torch.nn import functional as F
 
 from compvqa.datamodules import Regions, Tokens
 from compvqa.lightning_modules.backbone import Blueprint, Encoding, Fused
-from compvqa.lightning_modules.backbones.answer_heads import start_at_the_prior
-from compvqa.lightning_modules.backbones.reasoning import SENTENCE, WordAttention, attend, read_out, start_from_xavier
-from compvqa.lightning_modules.backbones.word_vectors import WordBackbone, WordSettings, read_both_ways
+from compvqa.lightning_modules.backbones.common.answer_heads import start_at_the_prior
+from compvqa.lightning_modules.backbones.common.reasoning import (
+    SENTENCE,
+    WordAttention,
+    attend,
+    read_out,
+    start_from_xavier,
+)
+from compvqa.lightning_modules.backbones.common.word_vectors import WordBackbone, WordSettings, read_both_ways
 
 
 class MacSettings(WordSettings):

@@ -2,7 +2,7 @@
 
 import re
 
-from compvqa.sources.concept_words import plurals
+from compvqa.sources.language.concept_words import plurals
 
 WORD = re.compile(r"[A-Za-z]+(?:-[A-Za-z]+)*")
 _UNCHANGED = ("sheep", "deer", "fish", "aircraft", "series", "species")

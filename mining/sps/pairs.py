@@ -9,10 +9,10 @@ from urllib.parse import quote
 import numpy as np
 
 from compvqa.sources.atomic import write_json, write_text
+from compvqa.sources.datasets.layouts import LAYOUTS, REDRAWN_PHOTOS
 from compvqa.sources.errors import UserError
-from compvqa.sources.layouts import LAYOUTS, REDRAWN_PHOTOS
-from compvqa.sources.predictions import vqa_id
-from compvqa.sources.questions import Question
+from compvqa.sources.io.predictions import vqa_id
+from compvqa.sources.questions.question import Question
 
 _EXAMPLES = 50
 _PAGE = """<!doctype html>

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from compvqa.mining.sps.english import plural, same_noun
 from compvqa.mining.sps.pairs import Pair
-from compvqa.sources.concept_words import singular, words_of
 from compvqa.sources.errors import UserError
-from compvqa.sources.object_boxes import Objects, Thing
-from compvqa.sources.questions import Question, text_field
-from compvqa.sources.tabular import table_rows
-from compvqa.sources.wordnet import WordNet
+from compvqa.sources.io.rows import table_rows
+from compvqa.sources.language.concept_words import singular, words_of
+from compvqa.sources.language.wordnet import WordNet
+from compvqa.sources.questions.question import Question, text_field
+from compvqa.sources.vision.object_boxes import Objects, Thing
 
 # A WordNet ancestor, and what to call its members. The direct hypernym is too often obscure ("canine").
 _CATEGORIES = {

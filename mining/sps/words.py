@@ -6,9 +6,9 @@ from functools import cache
 
 from compvqa.mining.sps.english import WORD, plural, replaced, same_noun
 from compvqa.mining.sps.pairs import Pair
-from compvqa.sources.concept_words import words_of
-from compvqa.sources.questions import Question
-from compvqa.sources.wordnet import Synset, WordNet
+from compvqa.sources.language.concept_words import words_of
+from compvqa.sources.language.wordnet import Synset, WordNet
+from compvqa.sources.questions.question import Question
 
 # Model-labelled. WordNet lacks the everyday sense of these ("who" is only the WHO), or their synonym
 # is obscure or needs another sentence around it.

@@ -1,0 +1,60 @@
+"""Writes `last.ckpt` and `best.ckpt` at step boundaries, and stops there when a signal asks."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning import Callback, Trainer
+from pydantic import PositiveInt
+
+from compvqa.callbacks.control.journal import Journal, diverged
+from compvqa.callbacks.control.stop_signals import Interrupted, StopSignals
+from compvqa.datamodules import Batch
+from compvqa.sources.settings import Settings
+
+
+class CheckpointSettings(Settings):
+    every_n_steps: PositiveInt = 2000  # task steps between writes of last.ckpt, beside one per validation
+    report: Literal["best", "last"] = "best"  # the one to evaluate; best is by accuracy on val
+
+
+class Checkpoints(Callback):
+    def __init__(self, folder: Path, settings: CheckpointSettings, journal: Journal, signals: StopSignals) -> None:
+        self._folder, self._settings, self._journal, self._signals = folder, settings, journal, signals
+        self._best: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._best = state_dict["best"]
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        # A stretch's last step is saved after its validation, so that a resumed run cannot skip that.
+        if not batch.closes_step or trainer.is_last_batch:
+            return
+        stop = self._signals.agreed()
+        if stop or (batch.samples is not None and pl_module.task_steps_done % self._settings.every_n_steps == 0):
+            self._check_health(trainer, pl_module)
+            self._save_last(trainer, pl_module, stop)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._check_health(trainer, pl_module)
+        # Without selection, best.ckpt follows the last validation, so that both files always exist.
+        accuracy = self._journal.val_accuracy if self._settings.report == "best" else None
+        if accuracy is None or self._best is None or accuracy > self._best:
+            self._best = accuracy
+            trainer.save_checkpoint(self._folder / "best.ckpt", weights_only=True)
+        self._save_last(trainer, pl_module, self._signals.agreed())
+
+    def _check_health(self, trainer: Trainer, pl_module: Any) -> None:
+        self._journal.flush(trainer, pl_module)
+        names, weights = zip(*pl_module.named_parameters(), strict=True)
+        finite = torch.stack([weight.isfinite().all() for weight in weights]).tolist()
+        if not all(finite):
+            raise diverged(f"The weight {names[finite.index(False)]} is not finite", pl_module.task_steps_done)
+
+    def _save_last(self, trainer: Trainer, pl_module: Any, stop: bool) -> None:
+        trainer.save_checkpoint(self._folder / "last.ckpt", weights_only=False)
+        if stop:
+            raise Interrupted(pl_module.task_steps_done)

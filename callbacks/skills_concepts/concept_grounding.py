@@ -1,0 +1,131 @@
+"""Concept grounding (Whitehead et al., "Separating Skills and Concepts for Novel VQA", section 4.1).
+
+B targets, K references each, L tokens, d state width.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compvqa.callbacks.skills_concepts.auxiliary import AuxiliaryRegulariser, ReferenceLossSettings
+from compvqa.datamodules import Draws, Loader, Regions, Step, Tokeniser, Tokens
+from compvqa.lightning_modules import Backbone, TaskPass, Term
+from compvqa.sources.cache import Artefact
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
+from compvqa.sources.progress import progress
+from compvqa.sources.questions.mentions import Mentions
+
+_REFERENCES = 3  # the positive, then one negative from each setting of beta
+
+
+def grounding_loss(target: Tensor, references: Tensor, mask: Tensor, positive: Tensor) -> Tensor:
+    """Equations 2 and 5 on projected states: point at the concept among all tokens of all references.
+
+    Args:
+        target: [B, d], the masked concept.
+        references: [B, K, L, d]; the first of each K is the positive.
+        mask: [B, K, L], True on words.
+        positive: [B], where the concept is in the positive.
+
+    Returns:
+        [B]
+    """
+    scores = torch.einsum("bd,bkld->bkl", target, references) / math.sqrt(target.shape[1])
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    return F.cross_entropy(scores.masked_fill(~mask, -torch.inf).flatten(1), positive, reduction="none")
+
+
+class GroundingBatch(NamedTuple):
+    """Rows come in groups of 1 + K: the masked target, its positive, its negatives."""
+
+    questions: Tokens
+    images: Regions
+    target: Tensor  # [B], the concept's first token in the target
+    positive: Tensor  # [B], and in the positive
+
+
+class GroundingDraws:
+    """Targets are uniform over the mentions that the tokeniser keeps and that have all three references."""
+
+    def __init__(
+        self,
+        name: str,
+        corpus: Corpus,
+        mentions: Mentions,
+        references: Artefact,
+        tokeniser: Tokeniser,
+        shuffled: bool = False,
+    ) -> None:
+        self._name, self._mentions, self._references, self._shuffled = name, mentions, references, shuffled
+        texts, text_of_row = corpus.train.distinct_texts()
+        kept = np.array([tokeniser.kept_characters(text) for text in progress(texts, "locating concepts")])
+        self._visible = np.append(mentions.first_spans()[:, 1] <= kept[text_of_row[mentions.row]], False)  # [-1] pads
+        targets = np.asarray(references.array("targets"))
+        usable = self._visible[targets] & self._visible[references.array("positives")].any(axis=1)
+        self._usable = np.flatnonzero(usable & (references.array("negatives")[:, :, 0] >= 0).all(axis=1))
+        if not len(self._usable):
+            raise UserError("No concept mention has references, so there is nothing to ground. See mining.concepts.")
+
+    def targets_per_concept(self) -> dict[str, int]:
+        concepts = self._mentions.concept[self._references.array("targets")[self._usable]]
+        counts = np.bincount(concepts, minlength=len(self._mentions.concepts)).tolist()
+        return dict(zip(self._mentions.concepts, counts, strict=True))
+
+    def choose(self, step: Step) -> tuple[np.ndarray, np.ndarray]:
+        """This share's mentions [B, 2] (target, positive) and negative rows [B, 2]."""
+        rng, arrays = step.rng(self._name), self._references.array
+        chosen = rng.choice(self._usable, len(step.rows))
+        owners = rng.choice(self._usable, len(chosen)) if self._shuffled else chosen
+        positives, negatives = arrays("positives")[owners], arrays("negatives")[owners]
+        positive = _one_of(positives, self._visible[positives], rng)
+        pairs = np.column_stack([arrays("targets")[chosen], positive])
+        return pairs[step.own], _one_of(negatives, negatives >= 0, rng)[step.own]
+
+    def __call__(self, step: Step, load: Loader) -> GroundingBatch:
+        pairs, negatives = self.choose(step)
+        samples = load.samples(np.hstack([self._mentions.row[pairs], negatives]).ravel())
+        spans: list[Any] = [
+            self._mentions.spans(pair[place]) if place < 2 else [] for pair in pairs for place in range(1 + _REFERENCES)
+        ]
+        marked = samples.questions.covering(spans).unflatten(0, (-1, 1 + _REFERENCES))
+        first_token = marked.int().argmax(dim=2)
+        # Every piece of every occurrence goes, or the target could read its concept off the rest.
+        hidden = (marked & (torch.arange(1 + _REFERENCES) == 0)[:, None]).flatten(0, 1)
+        questions = samples.questions._replace(ids=samples.questions.ids.masked_fill(hidden, load.tokeniser.mask_id))
+        return GroundingBatch(questions, samples.images, first_token[:, 0], first_token[:, 1])
+
+
+def _one_of(candidates: np.ndarray, valid: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A uniform choice among the valid entries along the last axis."""
+    place = (rng.random(candidates.shape) + valid).argmax(axis=-1)
+    return np.take_along_axis(candidates, place[..., None], axis=-1)[..., 0]
+
+
+class ConceptGrounding(AuxiliaryRegulariser):
+    settings_type = ReferenceLossSettings
+    settings: ReferenceLossSettings
+
+    def mining_steps(self) -> tuple[str, ...]:
+        return ("concepts", "ccc_references")
+
+    def build_heads(self, backbone: Backbone) -> nn.Module:
+        return nn.Linear(backbone.width, backbone.width)  # equation 4
+
+    def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
+        mentions, references = Mentions(mined["concepts"]), mined["ccc_references"]
+        return GroundingDraws(self.name, corpus, mentions, references, backbone.tokeniser, self.settings.shuffled)
+
+    def losses(
+        self, backbone: Backbone, heads: nn.Module, drawn: GroundingBatch, task: TaskPass | None
+    ) -> dict[str, Term]:
+        states = heads(backbone(drawn.questions, drawn.images).words).unflatten(0, (-1, 1 + _REFERENCES))
+        mask = drawn.questions.word_mask.unflatten(0, (-1, 1 + _REFERENCES))
+        target = states[:, 0].take_along_dim(drawn.target[:, None, None], dim=1)[:, 0]
+        loss = grounding_loss(target, states[:, 1:], mask[:, 1:], drawn.positive)
+        return {"nce": Term(loss.mean(), self.settings.weight)}

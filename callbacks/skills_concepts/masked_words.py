@@ -1,0 +1,75 @@
+"""Masked language modelling: the skills paper's control for merely seeing more questions (Table 3)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compvqa.callbacks.skills_concepts.auxiliary import AuxiliaryLossSettings, AuxiliaryRegulariser
+from compvqa.datamodules import Draws, Loader, Regions, Step, Tokens
+from compvqa.lightning_modules import Backbone, TaskPass, Term
+from compvqa.sources.cache import Artefact
+from compvqa.sources.corpus import Corpus
+
+
+def masked_word_loss(logits: Tensor, labels: Tensor, chosen: Tensor) -> Tensor:
+    """[B]: each row's mean cross-entropy over its chosen tokens. logits [B, L, words]; the others [B, L]."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+    return (losses * chosen).sum(dim=1) / chosen.sum(dim=1).clamp(min=1)
+
+
+class MaskedWordSettings(AuxiliaryLossSettings):
+    rate: float = Field(0.15, gt=0, le=1)
+
+
+class MaskedBatch(NamedTuple):
+    questions: Tokens
+    images: Regions
+    labels: Tensor  # [B, L], the ids before masking
+    chosen: Tensor  # [B, L]
+
+
+@dataclass
+class MaskDraws:
+    """BERT's rule, with at least one word per question: 80% masked, 10% replaced, 10% left."""
+
+    name: str
+    rate: float
+
+    def __call__(self, step: Step, load: Loader) -> MaskedBatch:
+        rng, tokeniser = step.rng(self.name), load.tokeniser
+        samples = load.samples(rng.integers(len(load.table), size=len(step.rows))[step.own])
+        tokens = samples.questions
+        # Drawn at full length for the whole batch, so that neither padding nor ranks change a row's draw.
+        noise = torch.from_numpy(rng.random((3, len(step.rows), tokeniser.max_tokens)))
+        pick, action, word = noise[:, step.own, : tokens.ids.shape[1]]
+        pick = pick.masked_fill(~tokens.word_mask, 2)
+        chosen = ((pick < self.rate) | (pick == pick.amin(dim=1, keepdim=True))) & tokens.word_mask
+        ids = torch.where(chosen & (action < 0.9), (word * len(tokeniser)).long(), tokens.ids)
+        ids = ids.masked_fill(chosen & (action < 0.8), tokeniser.mask_id)
+        return MaskedBatch(tokens._replace(ids=ids), samples.images, tokens.ids, chosen)
+
+
+class MaskedWords(AuxiliaryRegulariser):
+    settings_type = MaskedWordSettings
+    settings: MaskedWordSettings
+
+    def build_heads(self, backbone: Backbone) -> nn.Module:
+        width = backbone.width
+        return nn.Sequential(
+            nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width), nn.Linear(width, len(backbone.tokeniser))
+        )
+
+    def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
+        return MaskDraws(self.name, self.settings.rate)
+
+    def losses(
+        self, backbone: Backbone, heads: nn.Module, drawn: MaskedBatch, task: TaskPass | None
+    ) -> dict[str, Term]:
+        logits = heads(backbone(drawn.questions, drawn.images).words)
+        return {"words": Term(masked_word_loss(logits, drawn.labels, drawn.chosen).mean(), self.settings.weight)}

@@ -1,0 +1,87 @@
+"""Skill matching (Whitehead et al., "Separating Skills and Concepts for Novel VQA", section 4.2).
+
+B targets, K references each, d state width.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compvqa.callbacks.skills_concepts.auxiliary import AuxiliaryRegulariser, ReferenceLossSettings
+from compvqa.datamodules import Draws, Loader, Step
+from compvqa.datamodules.batches import Samples
+from compvqa.lightning_modules import Backbone, TaskPass, Term
+from compvqa.sources.cache import Artefact
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
+
+
+def skill_loss(target: Tensor, references: Tensor, temperature: float) -> Tensor:
+    """Equations 3 and 7 on projected summaries: target [B, d], references [B, K, d] with the positive first.
+
+    Returns:
+        [B]
+    """
+    precise = torch.promote_types(target.dtype, torch.float32)
+    scores = F.cosine_similarity(target[:, None].to(precise), references.to(precise), dim=2) / temperature
+    return -scores.log_softmax(dim=1)[:, 0]
+
+
+class SkillMatchingSettings(ReferenceLossSettings):
+    temperature: PositiveFloat = 0.5
+    negatives: PositiveInt = 2
+
+
+@dataclass
+class SkillDraws:
+    """Rows come in groups: a target, its positive, its negatives. Reference lists are padded with -1."""
+
+    name: str
+    references: Artefact
+    negatives: int
+    shuffled: bool = False
+
+    def __post_init__(self) -> None:
+        positives, negatives = self.references.array("positives"), self.references.array("negatives")
+        enough = negatives.shape[1] >= self.negatives and negatives[:, self.negatives - 1] >= 0
+        self._usable = np.flatnonzero((positives[:, 0] >= 0) & enough)
+        if not len(self._usable):
+            raise UserError(f"No question has a skill reference and {self.negatives} negatives to contrast it with.")
+
+    def __call__(self, step: Step, load: Loader) -> Samples:
+        rng = step.rng(self.name)
+        targets = rng.choice(self._usable, len(step.rows))
+        owners = rng.choice(self._usable, len(targets)) if self.shuffled else targets
+        groups = [targets[:, None]]
+        for name, count in (("positives", 1), ("negatives", self.negatives)):
+            candidates = self.references.array(name)[owners]
+            order = (rng.random(candidates.shape) + (candidates < 0)).argsort(axis=1)
+            groups.append(np.take_along_axis(candidates, order[:, :count], axis=1))
+        return load.samples(np.hstack(groups)[step.own].ravel())
+
+
+class SkillMatching(AuxiliaryRegulariser):
+    settings_type = SkillMatchingSettings
+    settings: SkillMatchingSettings
+
+    def mining_steps(self) -> tuple[str, ...]:
+        return ("skill_references",)
+
+    def build_heads(self, backbone: Backbone) -> nn.Module:
+        width = backbone.width
+        return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))  # equation 6
+
+    def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
+        return SkillDraws(self.name, mined["skill_references"], self.settings.negatives, self.settings.shuffled)
+
+    def losses(self, backbone: Backbone, heads: nn.Module, drawn: Samples, task: TaskPass | None) -> dict[str, Term]:
+        words, mask = backbone(drawn.questions, drawn.images).words, drawn.questions.word_mask[..., None]
+        summaries = words.masked_fill(~mask, 0).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
+        groups = heads(summaries).unflatten(0, (-1, 2 + self.settings.negatives))
+        loss = skill_loss(groups[:, 0], groups[:, 1:], self.settings.temperature)
+        return {"nce": Term(loss.mean(), self.settings.weight)}

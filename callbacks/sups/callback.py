@@ -1,0 +1,91 @@
+"""SUPS: train on each sample's reconstruction from its support sets. See docs/sups.md."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from compvqa.callbacks.sups.bank import Bank
+from compvqa.callbacks.sups.draws import SupportDraws
+from compvqa.callbacks.sups.objective import Pool, SupsObjective
+from compvqa.datamodules import Draws
+from compvqa.lightning_modules import Backbone, Regulariser, RegulariserSettings, TaskPass, Term
+from compvqa.sources.cache import Artefact
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
+
+
+class SupsSettings(RegulariserSettings):
+    variant: Literal["sups", "da", "osb"] = "sups"  # the method, or one of the controls of Table 4
+    modality: Literal["both", "question", "image"] = "both"
+    k_q: PositiveInt = 10
+    k_v: PositiveInt = 10
+    lambda_q: NonNegativeFloat = 0.5
+    lambda_v: NonNegativeFloat = 0.5
+    lambda_c: NonNegativeFloat = 1.0
+    alignment: Literal["position", "token"] = "position"
+    shuffled: bool = False  # a control: every row gets the support set of a random other
+    # Cheaper methods than the paper's: no gradient through supports; or that, and image supports from a bank.
+    shortcut: Literal["none", "frozen", "bank"] = "none"
+    bank_size: PositiveInt = 80_000  # images; GQA trains on about 72,000
+
+
+class Sups(Regulariser):
+    """Adds lambda_q loss(Q_r, V) + lambda_v loss(Q, V_r) + lambda_c L_c to the task loss (equations 6, 8).
+
+    `da` puts one support in place of each reconstruction and has no L_c. `osb` reconstructs from other
+    rows of the batch.
+    """
+
+    settings_type = SupsSettings
+    settings: SupsSettings
+
+    def mining_steps(self) -> tuple[str, ...]:
+        return () if self.settings.variant == "osb" else tuple(f"{name}_supports" for name in self._counts())
+
+    def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
+        counts, batch_size = self._counts(), getattr(corpus.settings, "batch_size", None)
+        sets = {name: mined[name] for name in self.mining_steps()}
+        for modality, count in counts.items():
+            if (artefact := sets.get(f"{modality}_supports")) is not None:
+                limit, holder = artefact.array("supports").shape[1], f"a set of {modality} supports holds"
+            else:
+                limit, holder = batch_size - 1 if batch_size else count, "the other rows of a batch number"
+            if count > limit:
+                key = f"regularisers.{self.name}.{'k_q' if modality == 'question' else 'k_v'}"
+                raise UserError(f"{key} is {count}, but {holder} {limit}.")
+        if batch_size == 1 and self.settings.variant != "da":
+            raise UserError("SUPS takes its negatives from the batch, so data.batch_size must be at least 2.")
+        return SupportDraws(
+            self.name,
+            counts.get("question", 0),
+            counts.get("image", 0),
+            sets.get("question_supports"),
+            sets.get("image_supports"),
+            negatives=self.settings.variant != "da",
+            shuffled=self.settings.shuffled,
+        )
+
+    def losses(self, backbone: Backbone, heads: None, drawn: dict[str, Pool], task: TaskPass | None) -> dict[str, Term]:
+        assert task is not None
+        settings = self.settings
+        bank = self._bank if settings.shortcut == "bank" else None
+        options = settings.model_dump(include={"lambda_q", "lambda_v", "lambda_c", "alignment"})
+        return SupsObjective(**options, frozen=settings.shortcut != "none", bank=bank).terms(backbone, drawn, task)
+
+    def caveats(self) -> list[str]:
+        shortcut = self.settings.shortcut
+        return [f"SUPS with shortcut={shortcut} is a cheaper method, not the paper's."] * (shortcut != "none")
+
+    @cached_property
+    def _bank(self) -> Bank:
+        return Bank(self.settings.bank_size)
+
+    def _counts(self) -> dict[str, int]:
+        counts = {"question": self.settings.k_q, "image": self.settings.k_v}
+        return {
+            modality: 1 if self.settings.variant == "da" else count
+            for modality, count in counts.items()
+            if self.settings.modality in (modality, "both")
+        }

@@ -1,0 +1,113 @@
+"""The passes and loss terms of one SUPS step, which need only torch. B rows, K supports each."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from compvqa.callbacks.sups.bank import Bank
+from compvqa.callbacks.sups.math import contrastive_loss, cosine, reconstruct, reconstruct_aligned
+from compvqa.datamodules.batches import Regions, Targets, Tokens
+from compvqa.lightning_modules.passes import Encoding, Passes, TaskPass, Term
+
+# A feed-forward layer holds four times as many. Above 32 MB, glibc maps a tensor's pages afresh on every step.
+_CPU_STATES_PER_PASS = 1 << 20
+
+
+class Pool(NamedTuple):
+    """One modality's draw. Indices count the pass's own B rows first, then the rows of `others`."""
+
+    others: Tokens | Regions | None
+    supports: Tensor  # [B, K]
+    negatives: Tensor | None  # [B]
+    images: Sequence[int] = ()  # in a pool of images, the one that each index stands for
+
+
+@dataclass(frozen=True)
+class SupsObjective:
+    """lambda_q loss(Q_r, V) + lambda_v loss(Q, V_r) + lambda_c L_c (equations 6, 8).
+
+    The task pass stays apart from these, so that its dropout is the same with and without them.
+
+    Attributes:
+        frozen: no gradient flows through supports or negatives.
+        bank: where image supports are looked up before they are encoded.
+    """
+
+    lambda_q: float
+    lambda_v: float
+    lambda_c: float
+    alignment: str = "position"
+    frozen: bool = False
+    bank: Bank | None = None
+
+    def terms(self, backbone: Passes, drawn: dict[str, Pool], task: TaskPass) -> dict[str, Term]:
+        originals = {"question": task.question, "image": task.image}
+        substitutes, positives, negatives = {}, [], []
+        for modality, draw in drawn.items():
+            pool = self._pool(backbone, modality, originals[modality], draw)
+            if draw.negatives is None:
+                substitutes[modality] = self._as_supports(pool)[draw.supports[:, 0]]
+            else:
+                substitutes[modality], positive, negative = self._reconstruct(pool, draw.supports, draw.negatives)
+                positives.append(positive)
+                negatives.append(negative)
+
+        # (Q_r, V) and (Q, V_r) share one pass through the fusion layers.
+        pairs = [{**originals, modality: substitute} for modality, substitute in substitutes.items()]
+        questions, images = (Encoding.concatenate([pair[side] for pair in pairs]) for side in originals)
+        targets = Targets(*(torch.cat([part] * len(pairs)) for part in task.targets))
+        task_losses = backbone.task_loss(backbone.fuse(questions, images), targets).view(len(pairs), -1)
+        weights = {"question": self.lambda_q, "image": self.lambda_v}
+        terms = {name: Term(rows.mean(), weights[name]) for name, rows in zip(drawn, task_losses, strict=True)}
+        if positives:
+            terms["contrastive"] = Term(contrastive_loss(positives, negatives).mean(), self.lambda_c)
+        return terms
+
+    def _pool(self, backbone: Passes, modality: str, own: Encoding, draw: Pool) -> Encoding:
+        """The pass's own rows, then its other supports and negatives."""
+        method = backbone.encode_image if modality == "image" else backbone.encode_question
+        encode, rows = partial(_in_parts, method, backbone.width), len(own.mask)
+        bank = self.bank if modality == "image" else None
+        if bank:
+            bank.put(draw.images[:rows], own)
+        if draw.others is None:
+            return own
+        with torch.no_grad() if self.frozen else nullcontext():
+            if bank:
+                others = bank.encodings(draw.images[rows:], cast(Regions, draw.others), encode)
+            else:
+                others = encode(draw.others)
+        return Encoding.concatenate([own, others.to(own.states.dtype)])
+
+    def _as_supports(self, pool: Encoding) -> Encoding:
+        """Under a shortcut the pass's own rows are cut off too, or the gradient would depend on the ranks."""
+        return pool.detach() if self.frozen else pool
+
+    def _reconstruct(self, pool: Encoding, supports: Tensor, negatives: Tensor) -> tuple[Encoding, Tensor, Tensor]:
+        """The reconstruction of the pool's first B rows, and their cosines with it and with the negatives."""
+        method = reconstruct if self.alignment == "position" else reconstruct_aligned
+        precise = torch.promote_types(pool.states.dtype, torch.float32)  # bfloat16 cannot rank close cosines
+        with torch.autocast(pool.states.device.type, enabled=False):
+            exact = pool.to(precise)
+            original, exact = exact[: len(supports)], self._as_supports(exact)
+            rebuilt = method(original, exact, supports)
+            return (
+                rebuilt.to(pool.states.dtype),
+                cosine(original, rebuilt),
+                cosine(original, exact[negatives]),
+            )
+
+
+def _in_parts(encode: Callable[[Any], Encoding], width: int, items: Tokens | Regions) -> Encoding:
+    """One pass on a GPU. A CPU is faster with a few smaller ones."""
+    parts = min(math.ceil(items.mask.numel() * width / _CPU_STATES_PER_PASS), len(items.mask) // 2)
+    if items.mask.device.type != "cpu" or parts < 2:
+        return encode(items)
+    pieces = zip(*(tensor.tensor_split(parts) for tensor in items), strict=True)
+    return Encoding.concatenate([encode(type(items)(*piece)) for piece in pieces])

@@ -1,0 +1,85 @@
+"""`compvqa compare`: reads run folders and groups them into variants. Imports no torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from compvqa.configuration.keys import RUN_FORMAT_VERSION, SWEEP_FORMAT_VERSION, essential, flatten, shortcuts
+from compvqa.evaluation.reports.comparison import compare
+from compvqa.evaluation.reports.formats import as_csv, as_latex, as_markdown, as_text
+from compvqa.evaluation.reports.page import as_page
+from compvqa.evaluation.reports.run_names import marked
+from compvqa.evaluation.reports.run_records import FinishedRun
+from compvqa.sources.atomic import read_json, write_text
+from compvqa.sources.cache import check_format, digest
+from compvqa.sources.errors import UserError
+
+# Runs of one variant may differ in these. What the data is, is told by its fingerprints.
+_WITHIN_A_VARIANT = ("name", "seed", "data.holdout", "data.root")
+_SET_BY_A_HOLDOUT = ("checkpoint.report", "mining.concepts")
+
+
+def compare_folders(paths: Sequence[Path], out: Path | None) -> str:
+    found = [(path, _plan(path)) for path in paths]
+    plans = [plan for _, plan in found if plan]
+    runs = _read_runs([run for path, plan in found for run in _runs_in(path, plan)])
+    labels = {run.name: run.variant for run in reversed(runs)}  # a label may add to the name
+    pairs = (pair for plan in plans for pair in plan["against"].items())
+    against = {labels.get(name, name): labels.get(baseline, baseline) for name, baseline in pairs}
+    comparison = compare(runs, [name for plan in plans for name in plan["holdouts"]], against)
+    if missing := sum(len(plan["runs"]) for plan in plans) + len(paths) - len(plans) - len(runs):
+        comparison.notes.insert(0, f"Warning: {missing} of the sweep's runs are not finished, and are left out.")
+    if out is None:
+        return as_text(comparison)
+    for suffix, render in (("html", as_page), ("md", as_markdown), ("csv", as_csv), ("tex", as_latex)):
+        write_text(out / f"report.{suffix}", render(comparison))
+    return f"{as_text(comparison)}\nThe report is {out / 'report.html'}, with .md, .csv and .tex beside it."
+
+
+def _plan(folder: Path) -> dict[str, Any] | None:
+    if not (folder / "sweep.json").exists():
+        return None
+    plan = read_json(folder / "sweep.json")
+    check_format(plan.get("format_version"), SWEEP_FORMAT_VERSION, folder / "sweep.json")
+    return plan
+
+
+def _runs_in(path: Path, plan: dict[str, Any] | None) -> list[Path]:
+    """The run itself, or those of a sweep's folder in the sweep's order."""
+    if plan:
+        return [path / name for name in plan["runs"] if (path / name / "metrics.json").exists()]
+    if not ((path / "run.json").exists() and (path / "metrics.json").exists()):
+        raise UserError(f"{path} is neither a finished run nor a sweep's folder.")
+    return [path]
+
+
+def _read_runs(paths: Sequence[Path]) -> list[FinishedRun]:
+    if not paths:
+        raise UserError("No run is finished, so there is nothing to compare.")
+    configs: list[Any] = [OmegaConf.to_container(OmegaConf.load(path / "config.yaml")) for path in paths]
+    settings = [essential(dict(flatten(config))) for config in configs]
+    names = [config.get("variant") or config["name"] for config in configs]
+    runs = []
+    for path, own, name in zip(paths, settings, names, strict=True):
+        manifest = read_json(path / "run.json")
+        check_format(manifest.get("format_version"), RUN_FORMAT_VERSION, path / "run.json")
+        # Runs that share a name but not their settings are told apart, and never averaged.
+        namesakes = [other for other, other_name in zip(settings, names, strict=True) if other_name == name]
+        keys = sorted({key for other in namesakes for key in _differences(own, other)})
+        detail = ", ".join(f"{key.rpartition('.')[2]}={own.get(key)}" for key in keys)
+        detail = detail if len(keys) < 4 else digest([own.get(key) for key in keys])[:6]
+        label = marked(f"{name} ({detail})" if keys else name, shortcuts(own))
+        metrics = read_json(path / "metrics.json")
+        runs.append(FinishedRun(path, name, label, own, manifest, metrics))
+    return runs
+
+
+def _differences(first: dict[str, Any], second: dict[str, Any]) -> set[str]:
+    keys = {key for key in {*first, *second} if first.get(key) != second.get(key) and key not in _WITHIN_A_VARIANT} - {
+        "mining"
+    }
+    if bool(first.get("data.holdout")) != bool(second.get("data.holdout")):
+        return {key for key in keys if not key.startswith(_SET_BY_A_HOLDOUT)}
+    return keys

@@ -1,0 +1,1 @@
+"""Composes, checks and compares the settings of experiments and sweeps."""

@@ -1,0 +1,106 @@
+"""Reads a sweep's YAML, and crosses its variants, hold-outs and seeds into checked experiments."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from compvqa.config import Experiment, load_experiment
+from compvqa.configuration.compose import parse_overrides, read_yaml, shipped
+from compvqa.configuration.keys import SWEEP_FORMAT_VERSION
+from compvqa.configuration.messages import validated
+from compvqa.sources.cache import digest
+from compvqa.sources.errors import UserError, suggestion
+from compvqa.sources.settings import Settings, Text
+
+_OWN_KEYS = ("seeds", "holdouts", "only", "parallel", "run_dir")
+_SAME_RESULT = ("allow_code_change=", "cluster", "wandb.")
+
+
+class Variant(Settings):
+    overrides: list[str] = []
+    experiment: str | None = None  # in place of the sweep's
+    against: Text | None = None  # the variant that it is compared with, if not the first
+
+
+class SweepSettings(Settings):
+    experiment: str  # a shipped name, or a file beside the sweep's
+    overrides: list[str] = []  # for every run
+    variants: dict[Text, Variant] = Field(min_length=1)  # the first is the baseline
+    only: list[Text] = []  # run just these variants
+    seeds: list[NonNegativeInt] = Field([0, 1, 2], min_length=1)
+    holdouts: list[str | None] = []  # null stands for a run on all labels
+    parallel: PositiveInt | None = None  # runs side by side; default: as many as the GPUs hold, or one
+    run_dir: Text | None = None
+
+    @field_validator("variants", mode="before")
+    @classmethod
+    def _a_list_is_overrides(cls, variants: Any) -> Any:
+        if not isinstance(variants, dict):
+            return variants
+        return {name: each if isinstance(each, dict) else {"overrides": each or []} for name, each in variants.items()}
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> "SweepSettings":
+        for name in (*self.only, *(variant.against for variant in self.variants.values())):
+            if name is not None and name not in self.variants:
+                raise ValueError(f"there is no variant '{name}'. {suggestion(name, self.variants)[:-1]}")
+        return self
+
+    def chosen(self) -> dict[str, Variant]:
+        return {name: variant for name, variant in self.variants.items() if name in self.only or not self.only}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    settings: SweepSettings
+    folder: Path
+    jobs: dict[str, Experiment]  # by their folder below the sweep's
+
+    def plan(self) -> dict[str, Any]:
+        """`sweep.json`: what a comparison must know beside the runs."""
+        variants = self.settings.chosen()
+        return {
+            "format_version": SWEEP_FORMAT_VERSION,
+            "runs": list(self.jobs),
+            "holdouts": [name for name in self.settings.holdouts if name],
+            "against": {name: variant.against or next(iter(variants)) for name, variant in variants.items()},
+        }
+
+
+def load_sweep(name: str, overrides: Sequence[str] = ()) -> Sweep:
+    """Every run's config is checked here. Later wins: the sweep's overrides, the command line's, the variant's."""
+    path = shipped("sweeps").get(name, Path(name))
+    if not path.is_file():
+        raise UserError(f"Unknown sweep '{name}'. {suggestion(name, shipped('sweeps'))}")
+    own = [word for word in overrides if word.partition("=")[0] in _OWN_KEYS]
+    shared = [word for word in overrides if word not in own]
+    preset = parse_overrides([word for word in shared if word.startswith("preset=")]).get("preset")
+    body = read_yaml(path)
+    for_preset = (body.pop("presets", None) or {}).get(preset or "", {})
+    values: Any = OmegaConf.to_container(OmegaConf.merge(body, for_preset, parse_overrides(own)))
+    settings = validated(SweepSettings, values)
+    for key, remedy in (("seed", "seeds=[...]"), *[("data.holdout", "holdouts=[...]")] * bool(settings.holdouts)):
+        if any(word.startswith(f"{key}=") for word in shared):
+            raise UserError(f"A sweep sets {key} itself. Use {remedy}.")
+
+    decisive = sorted(word for word in shared if not word.startswith(_SAME_RESULT))
+    default = "-".join(filter(None, [path.stem, preset, digest(decisive)[:8]]))
+    folder = Path(settings.run_dir).expanduser() if settings.run_dir else Path("runs", default)
+    jobs, holdouts = {}, settings.holdouts or [None]
+    for seed, holdout, (label, variant) in product(dict.fromkeys(settings.seeds), holdouts, settings.chosen().items()):
+        place = "/".join(re.sub(r"[^\w+-]+", "_", part) for part in (label, holdout, f"seed{seed}") if part)
+        if place in jobs:
+            raise UserError(f"Two runs of {path} would share the folder {place}. Rename a variant.")
+        words = [*settings.overrides, *shared, *variant.overrides, f"seed={seed}", f"run_dir={folder / place}"]
+        words += [f"data.holdout={holdout or 'null'}"] * bool(settings.holdouts)
+        source = variant.experiment or settings.experiment
+        loaded = load_experiment(source if source in shipped() else path.parent / source, words)
+        wandb = loaded.config.wandb.model_copy(update={"group": loaded.config.wandb.group or folder.name})
+        jobs[place] = replace(loaded, config=loaded.config.model_copy(update={"variant": label, "wandb": wandb}))
+    return Sweep(settings, folder, jobs)

@@ -1,0 +1,133 @@
+"""Submits an experiment to SLURM: checks its inputs, freezes its code and config, and calls sbatch."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from compvqa.config import Experiment
+from compvqa.launch.slurm_script import batch_script
+from compvqa.launch.trainer import accumulation
+from compvqa.preparation import check_without_device, fetch_models
+from compvqa.run.folder import RunFolder
+from compvqa.run.provenance import environment, package_files, source_files
+from compvqa.sources.atomic import write_json, write_text
+from compvqa.sources.cache import cache_folder
+from compvqa.sources.errors import UserError
+from compvqa.sources.progress import progress
+
+
+def _script(experiment: Experiment, folder: Path, name: str, arguments: Sequence[str], **layout: Any) -> str:
+    config = experiment.config
+    if config.cluster is None:
+        raise UserError("This needs a cluster: add cluster=slurm, or cluster=FILE.yaml with your own.")
+    devices = config.trainer.devices
+    if not isinstance(devices, int) or devices < 1:
+        raise UserError(f"On a cluster, trainer.devices is the number of devices per node, not {devices}.")
+    accumulation(config)
+    path = os.pathsep.join(filter(None, [str(folder / "code"), os.environ.get("PYTHONPATH")]))
+    return batch_script(
+        config.cluster,
+        name=name,
+        folder=folder,
+        # -P keeps the working folder off the import path: in a checkout, its `compvqa` would hide the snapshot.
+        command=[sys.executable, "-P", "-m", "compvqa", *arguments],
+        variables={"PYTHONPATH": path, "COMPVQA_CACHE": str(cache_folder()), "PYTHONUNBUFFERED": "1"},
+        gpus=config.trainer.accelerator != "cpu",
+        **{"nodes": config.trainer.num_nodes, "tasks_per_node": devices, **layout},
+    )
+
+
+def job_script(experiment: Experiment, folder: Path, array: int | None = None) -> str:
+    """The script that trains, or with `array`, that prepares in so many one-device jobs."""
+    action = ["prepare", "--no-download"] if array else ["train"]
+    arguments = [*action, str(folder / "config.yaml"), "--here", f"run_dir={experiment.run_dir().absolute()}"]
+    layout = {"nodes": 1, "tasks_per_node": 1, "array": array} if array else {}
+    return _script(experiment, folder, experiment.run_dir().name, arguments, **layout)
+
+
+def _new_job_folder(parent: Path) -> Path:
+    return parent.absolute() / "jobs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def _freeze(folder: Path, script: str, configs: Mapping[str, Experiment]) -> Path:
+    """Write the script beside a copy of the code and the configs, so that later edits do not reach the job."""
+    files = source_files(kind for experiment in configs.values() for kind in experiment.plugin_classes())
+    files |= package_files(".yaml", ".html")
+    for name, path in files.items():
+        (folder / "code" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / "code" / name)
+    write_json(folder / "code" / "git.json", environment()["git"])
+    for name, experiment in configs.items():
+        write_text(folder / f"{name}.yaml", experiment.to_yaml())
+    write_text(folder / "job.sh", script)
+    return folder / "job.sh"
+
+
+def write_job(experiment: Experiment, array: int | None = None) -> Path:
+    folder = _new_job_folder(experiment.run_dir())
+    return _freeze(folder, job_script(experiment, folder, array), {"config": experiment})
+
+
+def write_arrays(experiments: Sequence[Experiment], parent: Path) -> list[Path]:
+    """One array job for each set of runs that ask for the same resources."""
+    groups: dict[str, list[Experiment]] = defaultdict(list)
+    for experiment in experiments:
+        groups[_script(experiment, parent, "", [])].append(experiment)
+    scripts = []
+    for group in groups.values():
+        folder = _new_job_folder(parent)
+        script = _script(group[0], folder, parent.name, ["train", "--here"], array=len(group), config_per_task=True)
+        scripts.append(_freeze(folder, script, {str(task): experiment for task, experiment in enumerate(group)}))
+    return scripts
+
+
+def submit(experiment: Experiment, array: int | None = None) -> str:
+    """Queue the job once nothing that can be checked here is wrong. Returns what to tell the user."""
+    if not _needs_a_job(experiment, preparing=bool(array)):
+        return f"{experiment.run_dir()} is already finished."
+    return _sbatch(write_job(experiment, array))
+
+
+def submit_array(experiments: Sequence[Experiment], parent: Path) -> str:
+    """As `submit`, for a sweep's runs. Nothing is queued while the sweep's earlier jobs are there."""
+    earlier = {path.read_text() for path in parent.glob("jobs/*/id")}
+    if earlier and shutil.which("squeue"):
+        listing = subprocess.run(["squeue", "--noheader", "--format=%F"], capture_output=True, text=True, check=False)
+        if queued := earlier & set(listing.stdout.split()):
+            return f"Job {', '.join(sorted(queued))} is still in the queue."
+    waiting = [experiment for experiment in progress(experiments, "checking runs") if _needs_a_job(experiment)]
+    return "\n".join(map(_sbatch, write_arrays(waiting, parent)))
+
+
+def _needs_a_job(experiment: Experiment, preparing: bool = False) -> bool:
+    run = RunFolder(experiment.run_dir())
+    job_script(experiment, run.path)
+    if not shutil.which("sbatch"):
+        raise UserError("There is no sbatch here. Use --print-script to see the job, or --here to run it directly.")
+    if not preparing:
+        run.check_settings(experiment)
+    fingerprints, steps = check_without_device(experiment)
+    if not preparing:
+        run.check_inputs(fingerprints, steps, partial=True)
+        if run.finished_at(steps):
+            return False
+        with run.owned():  # refuses while another job is running there
+            pass
+    fetch_models(experiment)
+    return True
+
+
+def _sbatch(script: Path) -> str:
+    result = subprocess.run(["sbatch", "--parsable", script], capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise UserError(f"sbatch refused {script}: {result.stderr.strip()}")
+    job = result.stdout.strip().partition(";")[0]
+    write_text(script.with_name("id"), job)
+    return f"Submitted job {job}. Its script and log are in {script.parent}"

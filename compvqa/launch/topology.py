@@ -1,0 +1,62 @@
+"""Checks the devices that the settings ask for against those that the launcher gave."""
+
+import os
+
+import torch
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from compvqa.configuration.trainer import TrainerSettings
+from compvqa.sources.errors import UserError
+
+
+def devices_per_node(settings: TrainerSettings) -> int:
+    if isinstance(settings.devices, list):
+        return len(settings.devices)
+    if isinstance(settings.devices, int) and settings.devices > 0:
+        return settings.devices
+    return 1 if settings.accelerator == "cpu" else max(1, torch.cuda.device_count())
+
+
+def _under_srun() -> bool:
+    return "SLURM_STEP_ID" in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def is_launched() -> bool:
+    """Whether something has already started a process for each device."""
+    return _under_srun() or "LOCAL_RANK" in os.environ
+
+
+def cluster_environment(settings: TrainerSettings) -> ClusterEnvironment:
+    """How the ranks find each other. A mismatch is refused here, since at the rendezvous it would hang."""
+    devices, nodes = devices_per_node(settings), settings.num_nodes
+    on_gpus = settings.accelerator in ("gpu", "cuda") or (settings.accelerator == "auto" and torch.cuda.is_available())
+    if on_gpus and not torch.backends.mps.is_available() and torch.cuda.device_count() < devices:
+        raise UserError(f"trainer.devices asks for {devices} GPUs, but this node shows {torch.cuda.device_count()}.")
+    environment: ClusterEnvironment
+    if TorchElasticEnvironment.detect():
+        launcher, environment = "torchrun", TorchElasticEnvironment()
+        given = (
+            int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"]),
+            int(os.environ["WORLD_SIZE"]),
+        )
+    elif _under_srun():
+        launcher, environment = "srun", SLURMEnvironment(auto_requeue=False)
+        given = int(os.environ["SLURM_STEP_NUM_NODES"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
+    elif nodes > 1 and not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
+        raise UserError(
+            f"trainer.num_nodes={nodes}, but nothing has started the other nodes. "
+            "Submit with cluster=..., use srun or torchrun, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each."
+        )
+    else:
+        return LightningEnvironment()  # it starts the node's other ranks itself
+    if given != (nodes, nodes * devices):
+        raise UserError(
+            f"{launcher} started {given[1]} processes on {given[0]} nodes, but trainer.num_nodes={nodes} and "
+            f"trainer.devices={devices} ask for {nodes * devices} on {nodes}. Make them agree."
+        )
+    return environment

@@ -1,0 +1,83 @@
+"""Builds Lightning's Trainer from the settings."""
+
+import logging
+import warnings
+from typing import Any
+
+from lightning import Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.strategies import DDPStrategy
+
+from compvqa.config import Config
+from compvqa.launch.topology import cluster_environment, devices_per_node
+from compvqa.lightning_modules.checkpoint_format import AtomicCheckpointIO
+from compvqa.lightning_modules.kernels import choose_kernels
+from compvqa.sources.errors import UserError, first_line
+
+# The step plan and the journal carry these out.
+_PLANNED = {
+    "max_epochs",
+    "max_steps",
+    "limit_train_batches",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "accumulate_grad_batches",
+    "enable_progress_bar",
+    "strategy",
+}
+_NOISE = (
+    ".*does not have many workers.*",
+    ".*smaller than the logging interval.*",
+    ".*isinstance\\(treespec, LeafSpec\\).*",
+    ".*Trying to infer the `batch_size`.*",
+    ".*it is recommended to use `Trainer\\(devices=1.*",  # its repeated rows are dropped here
+    ".*The `srun` command is available.*",
+)
+
+
+def world_size(config: Config) -> int:
+    return devices_per_node(config.trainer) * config.trainer.num_nodes
+
+
+def accumulation(config: Config) -> int:
+    """The fewest passes that split each rank's rows evenly and fit `data.micro_batch_size`."""
+    data, least, ranks = config.data, config.trainer.accumulate_grad_batches, world_size(config)
+    if data.batch_size % (ranks * least):
+        raise UserError(
+            f"data.batch_size={data.batch_size} is the global batch, and does not divide among {ranks} devices"
+            + (f" x {least} accumulation passes." if least > 1 else ".")
+            + " Change the batch size or the number of devices."
+        )
+    rows = data.batch_size // ranks
+    fits = data.micro_batch_size or rows
+    return next(passes for passes in range(least, rows + 1) if rows % passes == 0 and rows // passes <= fits)
+
+
+def build_trainer(config: Config, *, unused_parameters: bool = False, **options: Any) -> Trainer:
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    for pattern in _NOISE:
+        warnings.filterwarnings("ignore", f"(?si){pattern}")
+    settings = config.trainer
+    environment = cluster_environment(settings)
+    strategy: Any = "auto"
+    if world_size(config) > 1:
+        strategy = DDPStrategy(find_unused_parameters=unused_parameters or settings.strategy.endswith("_true"))
+    try:
+        trainer = Trainer(
+            **settings.model_dump(exclude=_PLANNED),
+            **{"logger": False, **options},
+            strategy=strategy,
+            plugins=[AtomicCheckpointIO(), environment],
+            reload_dataloaders_every_n_epochs=1,
+            use_distributed_sampler=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+        )
+    except (MisconfigurationException, ValueError) as error:
+        raise UserError(f"The trainer settings do not fit this machine: {first_line(error)}") from error
+    choose_kernels(trainer.strategy.root_device.type, set_determinism=settings.deterministic is None)
+    # Lightning's SIGTERM handler communicates from inside the signal, which can hang the ranks, and it has
+    # no switch. `StopSignals` takes its place in training; elsewhere a signal simply ends the process.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    return trainer

@@ -1,0 +1,59 @@
+"""Finds the paper's figures for a run, if its data and its recipe are the paper's."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from compvqa.config import Experiment, load_experiment
+from compvqa.configuration.compose import SHIPPED
+from compvqa.configuration.keys import essential
+from compvqa.sources.corpus import Corpus
+
+# These say where things are, or what else is scored. SUPS's lambdas are unpublished, so any may be the paper's.
+_NOT_RECIPE = """
+    name seed trainer.precision trainer.deterministic checkpoint.* regularisers.sups.lambda_*
+    data.root data.sps data.sps_root data.redrawn_features data.ood data.evaluate data.grounding.* data.holdout
+    data.features.files data.features.extractor data.features.colour_order data.features.dtype
+    data.features.source
+"""
+
+
+def read_published() -> dict[str, Any]:
+    papers: Any = OmegaConf.to_container(OmegaConf.load(SHIPPED / "published" / "figures.yaml"))
+    return papers
+
+
+def _recipe(experiment: Experiment) -> dict[str, Any]:
+    flat = essential(experiment.flat())
+    return {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in _NOT_RECIPE.split())}
+
+
+def _is_the_papers_data(paper: Mapping[str, Any], corpus: Corpus) -> bool:
+    """By the splits' sizes and the features' extractor. Pairs that `build-sps` made have other sizes."""
+    sizes = paper["sizes"]
+    known = {split: len(table) in sizes[split] for split, table in corpus.tables.items() if split in sizes}
+    return (
+        (corpus.settings.name == paper["data"] and corpus.store.extractor.partition(":")[0] in paper["features"])
+        and corpus.settings.train in known
+        and all(known.values())
+    )
+
+
+def published_figures(experiment: Experiment, corpus: Corpus) -> dict[str, Any]:
+    """`figures` by the name of a report's column, and the `notes` that go with them; or nothing."""
+    holdout = experiment.config.data.holdout
+    for paper in read_published().values():
+        if not _is_the_papers_data(paper, corpus) or (
+            holdout not in paper["columns"] if paper.get("holdouts") else holdout
+        ):
+            continue
+        for row in paper["rows"]:
+            name, *overrides = row["run"].split()
+            overrides.append(f"data.holdout={holdout or 'null'}")  # a hold-out brings a mining step with it
+            if _recipe(load_experiment(name, overrides)) == _recipe(experiment):
+                listed = zip(paper["columns"], row["figures"], strict=False)
+                figures = {column: value for column, value in listed if value is not None and holdout in (None, column)}
+                return {"figures": figures, "notes": [paper["note"]]} if figures else {}
+    return {}

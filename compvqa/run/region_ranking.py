@@ -1,0 +1,69 @@
+"""Measures which regions a backbone ties to the words that name them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+from torch.nn import functional as F
+
+from compvqa.datamodules import Loader, Regions, Tokens
+from compvqa.evaluation.metrics.grounding_recall import GroundingCase, correct_regions
+from compvqa.lightning_modules import Backbone
+from compvqa.sources.corpus import Corpus
+
+_BATCH_SIZE = 64
+
+
+class Grounded(NamedTuple):
+    word: str
+    box: list[float]  # x1, y1, x2, y2 in 0..1
+
+
+@torch.no_grad()
+def _ranked_regions(
+    backbone: Backbone, tokens: Tokens, regions: Regions, spans: Sequence[Sequence[tuple[int, int]]]
+) -> list[list[Tensor | None]]:
+    """Per row and span, the row's real regions by the cosine between their fused state and the span's mean one.
+
+    None for a span that the tokeniser cut off.
+    """
+    fused = backbone.eval()(*move_data_to_device((tokens, regions), next(backbone.parameters()).device))
+    words, states = fused.words.float().cpu(), fused.regions.float().cpu()
+
+    def rank(row: int, span: tuple[int, int]) -> Tensor | None:
+        marked = Tokens(*(part[row : row + 1] for part in tokens)).covering([[span]])[0]
+        similarities = F.cosine_similarity(words[row, marked].sum(dim=0)[None], states[row, regions.mask[row]])
+        return similarities.argsort(descending=True, stable=True) if marked.any() else None
+
+    return [[rank(row, span) for span in row_spans] for row, row_spans in enumerate(spans)]
+
+
+def ground_words(
+    backbone: Backbone, texts: Sequence[str], regions: Regions, spans: Sequence[Sequence[tuple[int, int]]]
+) -> list[list[Grounded]]:
+    """Per text, the best region of each of its spans."""
+    rankings = _ranked_regions(backbone, backbone.tokeniser(texts), regions, spans)
+    return [
+        [
+            Grounded(text[start:end], [round(edge, 4) for edge in regions.boxes[row, order[0]].tolist()])
+            for (start, end), order in zip(spans[row], rankings[row], strict=True)
+            if order is not None
+        ]
+        for row, text in enumerate(texts)
+    ]
+
+
+def rank_cases(backbone: Backbone, corpus: Corpus, split: str, cases: Sequence[GroundingCase]) -> list[np.ndarray]:
+    """Per case, which of its image's regions are correct, the most similar first."""
+    load, rankings = Loader(corpus, split, backbone.tokeniser), []
+    for start in range(0, len(cases), _BATCH_SIZE):
+        chunk = cases[start : start + _BATCH_SIZE]
+        _, tokens, regions, _ = load.samples(np.array([case.row for case in chunk]))
+        for row, (order,) in enumerate(_ranked_regions(backbone, tokens, regions, [[case.span] for case in chunk])):
+            correct = correct_regions(regions.boxes[row][regions.mask[row]].numpy(), chunk[row].boxes)
+            # A mention that the tokeniser cut off counts as a miss, so that all backbones share the cases.
+            rankings.append(np.zeros_like(correct) if order is None else correct[order.numpy()])
+    return rankings

@@ -1,0 +1,105 @@
+"""GQA's official metrics. Answers must match exactly, and only balanced questions are scored."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from compvqa.evaluation.metrics.scores import UNAVAILABLE, Matching, Mean, MeanPerKey
+from compvqa.sources.errors import UserError
+from compvqa.sources.questions.question import Question
+
+_COMMON_ATTRIBUTES = ["color", "material", "shape"]
+
+
+def gqa_score(question: Question, prediction: str) -> float:
+    return float(prediction == question.main_answer)
+
+
+def score_gqa(
+    questions: Iterable[Question],
+    predictions: Mapping[str, str],
+    *,
+    choices: Mapping[str, Mapping[str, list[str]]] | None = None,
+    grounding: Callable[[Question], float] | None = None,
+    partial: bool = False,
+) -> dict[str, Any]:
+    """Percentages, except `distribution`; a metric whose input is absent is "unavailable".
+
+    Args:
+        questions: the truth. Consistency needs an "all" file, with predictions for all of it.
+        choices: question id to its `valid` and `plausible` answers.
+        grounding: the share of a question's attention that falls on the objects it refers to.
+        partial: score only the questions that have a prediction.
+    """
+    means: dict[str, Mean] = defaultdict(Mean)
+    breakdowns = {name: MeanPerKey() for name in ("structural", "semantic", "length", "steps")}
+    gold: dict[str, Counter[str | None]] = defaultdict(Counter)
+    predicted: dict[str, Counter[str | None]] = defaultdict(Counter)
+    correct: dict[str, float] = {}
+    entailments: list[list[str]] = []
+
+    def balanced() -> Iterator[Question]:
+        for question in questions:
+            if question.id in predictions:
+                correct[question.id] = gqa_score(question, predictions[question.id])
+            if question.balanced:
+                yield question
+
+    matching = Matching(predictions, partial)
+    for question, prediction in matching.pairs(balanced()):
+        score = correct[question.id]
+        means["accuracy"].add(score)
+        if question.structural is not None:
+            means["open" if question.structural == "query" else "binary"].add(score)
+        keys = (question.structural, question.semantic, len(question.text.split()), question.steps)
+        for breakdown, key in zip(breakdowns.values(), keys, strict=True):
+            breakdown.add(key, score)
+        if question.group is not None:
+            gold[question.group][question.main_answer] += 1
+            predicted[question.group][prediction] += 1
+        if score and (others := [other for other in question.entailed or [] if other != question.id]):
+            entailments.append(others)
+        if choices is not None:
+            means["validity"].add(prediction in _choices(choices, question, "valid"))
+            means["plausibility"].add(prediction in _choices(choices, question, "plausible"))
+        if grounding is not None:
+            means["grounding"].add(grounding(question))
+
+    names = ("accuracy", "binary", "open", "validity", "plausibility", "grounding")
+    return {
+        **{name: means[name].percent() for name in names},
+        "consistency": _consistency(entailments, correct),
+        "distribution": _distribution(gold, predicted),
+        **matching.report(),
+        **{f"per_{name}": breakdown.report() for name, breakdown in breakdowns.items()},
+    }
+
+
+def _choices(choices: Mapping[str, Mapping[str, list[str]]], question: Question, kind: str) -> list[str]:
+    if "Common" in (question.detailed or ""):
+        return _COMMON_ATTRIBUTES
+    try:
+        return choices[question.id][kind]
+    except KeyError as error:
+        raise UserError(f"The choices have no '{kind}' list for question {question.id}.") from error
+
+
+def _consistency(entailments: list[list[str]], correct: dict[str, float]) -> float | str:
+    """A figure from the few entailed questions that a balanced file holds would not be the official one."""
+    mean = Mean()
+    for others in entailments:
+        if any(other not in correct for other in others):
+            return UNAVAILABLE
+        mean.add(sum(correct[other] for other in others) / len(others))
+    return mean.percent()
+
+
+def _distribution(gold: dict[str, Counter[str | None]], predicted: dict[str, Counter[str | None]]) -> float | str:
+    """Chi-square between predicted and true answer counts, weighted by group size, over 100."""
+    if not gold:
+        return UNAVAILABLE
+    weighted = sum(
+        counts.total() * sum((predicted[group][answer] - n) ** 2 / n for answer, n in counts.items())
+        for group, counts in gold.items()
+    )
+    return weighted / sum(counts.total() for counts in gold.values()) / 100

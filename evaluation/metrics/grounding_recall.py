@@ -1,0 +1,87 @@
+"""Grounding recall@k (skills paper, section 5.3), with the data sets' own boxes as the truth."""
+
+import re
+from collections.abc import Iterator, Sequence
+from math import comb
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.io.files import find_file, locate
+from compvqa.sources.language.concept_words import ConceptMatcher
+from compvqa.sources.questions.question import Question
+from compvqa.sources.vision.object_boxes import Box, Thing, read_objects
+
+_MIN_OVERLAP = 0.5
+
+
+class GroundingCase(NamedTuple):
+    row: int
+    span: tuple[int, int]  # characters of the question
+    boxes: list[Box]  # what those words refer to
+
+
+def _box_file(corpus: Corpus, split: str) -> Path | None:
+    if split in corpus.settings.grounding.boxes:
+        return locate(corpus.settings.grounding.boxes[split], corpus.root, f"data.grounding.boxes.{split}")
+    coco = (f"instances_{split}2014.json", f"coco_instances_{split}2014_subset.json")
+    return find_file(corpus.root, f"{split}_sceneGraphs.json", *coco)
+
+
+def grounding_cases(corpus: Corpus, split: str) -> list[GroundingCase]:
+    """A seeded sample of the split's annotated mentions; empty if the data root has no boxes for it."""
+    limit, path = corpus.settings.grounding.max_cases, _box_file(corpus, split)
+    if path is None or not limit:
+        return []
+    objects = read_objects(path)
+    matcher = ConceptMatcher(sorted({thing.name for things in objects.values() for thing in things.values()}))
+    cases = [
+        GroundingCase(row, span, boxes)
+        for row, question in enumerate(corpus.tables[split].questions())
+        if question.image_id in objects
+        for span, boxes in _referents(question, objects[question.image_id], matcher)
+    ]
+    return [cases[index] for index in np.sort(np.random.default_rng(0).permutation(len(cases))[:limit])]
+
+
+def _referents(
+    question: Question, things: dict[str, Thing], matcher: ConceptMatcher
+) -> Iterator[tuple[tuple[int, int], list[Box]]]:
+    """By GQA's pointers where the format has them, or else by the objects' names."""
+
+    def boxes_named(name: str) -> list[Box]:
+        return [thing.box for thing in things.values() if thing.name == name]
+
+    if question.structural is None:
+        for mention in matcher.mentions(question.text):
+            if boxes := boxes_named(matcher.concepts[mention.concept]):
+                yield (mention.start, mention.end), boxes
+        return
+    words = list(re.finditer(r"\S+", question.text))
+    for position, target in zip(question.pointer_words, question.pointer_objects, strict=True):
+        first, _, stop = position.partition(":")
+        if target in things and (chosen := words[int(first) : int(stop or int(first) + 1)]):
+            end = chosen[-1].start() + len(chosen[-1][0].rstrip("?,."))
+            # A pointer names one object even when the words mean several of its kind.
+            yield (chosen[0].start(), end), boxes_named(things[target].name)
+
+
+def correct_regions(regions: np.ndarray, boxes: Sequence[Box]) -> np.ndarray:
+    """[R]: those with an IoU of 0.5 with a true box or, failing that, the one that overlaps best."""
+    a, b = regions[:, None], np.array(boxes)[None]
+    shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(min=0).prod(axis=2)
+    areas = (a[..., 2:] - a[..., :2]).prod(axis=2) + (b[..., 2:] - b[..., :2]).prod(axis=2)
+    overlap = (shared / (areas - shared).clip(min=1e-12)).max(axis=1)
+    return (overlap >= min(_MIN_OVERLAP, overlap.max())) & (overlap > 0)
+
+
+def grounding_recall(rankings: Sequence[np.ndarray], ks: Sequence[int]) -> dict[str, Any]:
+    """Each ranking says which regions are correct, most similar first. Chance is that of a random order."""
+    result: dict[str, Any] = {"count": len(rankings)}
+    for k in ks:
+        misses = [comb(int((~r).sum()), min(k, len(r))) / comb(len(r), min(k, len(r))) for r in rankings]
+        result[f"at_{k}"] = 100 * float(np.mean([ranking[:k].any() for ranking in rankings]))
+        result[f"chance_at_{k}"] = 100 * (1 - float(np.mean(misses)))
+    return result

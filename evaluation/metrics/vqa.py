@@ -1,0 +1,70 @@
+"""VQA accuracy, under each of the normalisation rules that published figures use."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from compvqa.evaluation.metrics.scores import Matching, Mean, MeanPerKey
+from compvqa.sources.errors import UserError
+from compvqa.sources.questions.question import Question
+from compvqa.sources.questions.vqa_text import (
+    MIN_ANNOTATORS,
+    Rule,
+    leave_one_out_score,
+    normalised,
+    trimmed,
+    without_punctuation,
+)
+
+
+@lru_cache(maxsize=1 << 18)
+def comparable(answer: str) -> str:
+    return normalised(trimmed(answer))
+
+
+def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> float:
+    """One question's accuracy, from 0 to 1.
+
+    official: both sides are normalised, unless all annotators agree.
+    legacy: the prediction always is; the answers only lose punctuation, unless all annotators agree.
+    normalized: both sides always are.
+    """
+    if not question.answers:
+        raise UserError(
+            f"Question {question.id} has no annotators' answers, which VQA accuracy needs. "
+            "Use the official annotation file; LXMERT's files keep only soft targets."
+        )
+    prediction, answers = trimmed(prediction), question.answers
+    unanimous = rule != "normalized" and len(set(answers if rule == "legacy" else map(trimmed, set(answers)))) == 1
+    if not unanimous:
+        matches = list(map(without_punctuation if rule == "legacy" else comparable, answers)).count(
+            comparable(prediction)
+        )
+    elif rule == "legacy":
+        matches = answers.count(comparable(prediction))
+    else:
+        matches = len(answers) * (trimmed(answers[0]) == prediction)
+    return leave_one_out_score(matches, len(answers)) if len(answers) >= MIN_ANNOTATORS else float(matches > 0)
+
+
+def score_vqa(
+    questions: Iterable[Question],
+    predictions: Mapping[str, str],
+    *,
+    rule: Rule = "official",
+    partial: bool = False,
+) -> dict[str, Any]:
+    overall, answer_types, question_types = Mean(), MeanPerKey(), MeanPerKey()
+    matching = Matching(predictions, partial)
+    for question, prediction in matching.pairs(questions):
+        score = vqa_score(question, prediction, rule)
+        overall.add(score)
+        answer_types.add(question.answer_type, score)
+        question_types.add(question.question_type, score)
+    return {
+        "accuracy": overall.percent(),
+        **matching.report(),
+        "rule": rule,
+        "per_answer_type": answer_types.report(),
+        "per_question_type": question_types.report(),
+    }

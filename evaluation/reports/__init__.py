@@ -1,0 +1,1 @@
+"""Compares finished runs, as tables, a page or a W&B dashboard."""

@@ -1,0 +1,149 @@
+"""Compares variants over seeds: means, spreads, paired differences from the first, and what to beware of."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from compvqa.evaluation.reports.intervals import Difference, paired_difference
+from compvqa.evaluation.reports.run_records import NOVEL, SECTIONS, FinishedRun, Scored
+from compvqa.sources.errors import UserError, some_of
+
+OVERALL = "Overall"
+POOLED = " (hold-outs)"
+BySeed = dict[int, list[Scored]]
+
+
+@dataclass(frozen=True)
+class Cell:
+    mean: float
+    spread: float | None  # the standard deviation over seeds
+    seeds: int
+    difference: Difference | None
+    published: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sections: dict[str, list[str]]  # each heading's columns
+    rows: dict[str, dict[str, Cell]]  # by variant; a missing cell is absent
+    against: dict[str, str]  # each variant's baseline, which for a baseline is itself
+    notes: list[str]
+    runs: Sequence[FinishedRun]
+
+
+def compare(
+    runs: Sequence[FinishedRun], holdouts: Sequence[str] = (), against: Mapping[str, str] | None = None
+) -> Comparison:
+    """Tabulate the runs.
+
+    Args:
+        holdouts: those that Overall must cover, beside the ones that have a run.
+        against: each variant's baseline, in the order of the rows; by default the first run's variant.
+    """
+    baselines = dict(against or {})
+    for run in runs:
+        baselines.setdefault(run.variant, next(iter(baselines), run.variant))
+    held_out = list(dict.fromkeys([*holdouts, *(run.holdout for run in runs if run.holdout)]))
+    sections, table = _tabulate(runs, held_out)
+    notes, rows = _warnings(runs), dict[str, dict[str, Cell]]()
+    for variant, baseline in baselines.items():
+        published = _published([run for run in runs if run.variant == variant], held_out)
+        rows[variant], obstacles = {}, defaultdict(list)
+        for column, cell in table[variant].items():
+            difference, theirs = None, table[baseline].get(column, {})
+            if variant != baseline:
+                difference, obstacle = _difference(cell, theirs)
+                obstacles[obstacle].append(column)
+            if difference and difference.seeds == 1:
+                notes.append("With one seed, an interval covers only the choice of photos, not the luck of training.")
+            if difference and difference.seeds < max(len(cell), len(theirs)):
+                notes.append(f"Some differences for {variant} use only the seeds that its baseline has too.")
+            means = [np.mean([part.scores.mean() for part in parts]) for parts in cell.values()]
+            spread = float(np.std(means, ddof=1)) if len(means) > 1 else None
+            rows[variant][column] = Cell(float(np.mean(means)), spread, len(means), difference, published.get(column))
+        notes += [
+            f"No difference is given for {variant} on {some_of(on)}: {why}." for why, on in obstacles.items() if why
+        ]
+    if any(title.endswith(POOLED) for title in sections):
+        notes.append(f"A table marked{POOLED} gives means over the runs that hold something out.")
+    return Comparison(sections, rows, baselines, list(dict.fromkeys(notes)), runs)
+
+
+def _tabulate(
+    runs: Sequence[FinishedRun], held_out: list[str]
+) -> tuple[dict[str, list[str]], dict[str, dict[str, BySeed]]]:
+    """Each section's columns, and the scores by variant and column. A mean over hold-outs needs every one."""
+    sections: dict[str, dict[str, None]] = {title + suffix: {} for title in SECTIONS for suffix in ("", POOLED)}
+    sections[NOVEL] = dict.fromkeys(held_out)
+    found: dict[tuple[str, str], dict[int, dict[str | None, list[Scored]]]] = defaultdict(lambda: defaultdict(dict))
+    for run in runs:
+        for section, name, parts in run.columns:
+            if section == NOVEL:
+                places = {name: None} | ({OVERALL: run.holdout} if len(held_out) > 1 else {})
+            else:
+                suffix = POOLED * bool(run.holdout)
+                section, places = section + suffix, {name + suffix: run.holdout}
+            for column, holdout in places.items():
+                if holdout in found[run.variant, column][run.seed]:
+                    raise UserError(f"{run.path} repeats the settings and seed of another run, and would count twice.")
+                found[run.variant, column][run.seed][holdout] = parts
+                sections[section][column] = None
+
+    table: dict[str, dict[str, BySeed]] = defaultdict(dict)
+    for (variant, column), seeds in found.items():
+        needed: Sequence[str | None] = [None] if None in next(iter(seeds.values())) else held_out
+        if all(each.keys() == set(needed) for each in seeds.values()):
+            table[variant][column] = {seed: [p for key in needed for p in each[key]] for seed, each in seeds.items()}
+    return {title: list(columns) for title, columns in sections.items() if columns}, table
+
+
+def _published(runs: Sequence[FinishedRun], held_out: Sequence[str]) -> dict[str, float]:
+    """The papers' figures for a variant, which its runs recorded only if data and recipe were the paper's."""
+    figures = {name: value for run in runs for name, value in run.manifest["published"].get("figures", {}).items()}
+    if held_out and figures.keys() >= set(held_out):
+        figures[OVERALL] = float(np.mean([figures[name] for name in held_out]))
+    return figures
+
+
+def _difference(ours: BySeed, theirs: BySeed) -> tuple[Difference | None, str | None]:
+    seeds = sorted(ours.keys() & theirs.keys())
+    if not seeds:
+        return None, "the baseline has no run there with the same seed"
+    if len({tuple(part.questions for part in side[seed]) for side in (ours, theirs) for seed in seeds}) > 1:
+        return None, "the evaluated questions differ"
+    parts = ours[seeds[0]]
+    weights = np.concatenate([np.full(len(part.scores), 1 / len(part.scores) / len(parts)) for part in parts])
+    a, b = (np.array([np.concatenate([part.scores for part in side[s]]) for s in seeds]) for side in (ours, theirs))
+    images = pa.concat_arrays([part.images for part in parts]).dictionary_encode().indices.to_numpy()
+    return paired_difference(a - b, images, weights), None
+
+
+def _warnings(runs: Sequence[FinishedRun]) -> list[str]:
+    """What differs between the runs beside their settings, then the notes that their own results carry."""
+    values: dict[str, set[str]] = defaultdict(set)
+    notes = []
+    for run in runs:
+        code = {name: value for name, value in run.manifest["code"].items() if name.startswith("compvqa/")}
+        facts: dict[str, Any] = {"code": code, "library versions": run.manifest["versions"]}
+        facts |= {
+            f"data ({name})": value for name, value in run.manifest["data"].items() if not name.startswith("mining")
+        }
+        facts |= {f"the source of {name}": value for name, value in run.manifest["sources"].items()}
+        for split, scores in run.metrics.items():
+            facts |= {f"the scorer of {split}": [scores.get("rule"), scores.get("correct")]}
+            notes += scores["notes"]
+            chance = {
+                key[10:]: x for key, x in scores.get("grounding_recall", {}).items() if key.startswith("chance_at_")
+            }
+            by_chance = " and ".join(f"{value:.1f} at {k}" for k, value in chance.items())
+            notes += [f"A random order of the regions has a recall on {split} of {by_chance}."] * bool(chance)
+        notes += run.manifest["published"].get("notes", [])
+        for name, value in facts.items():
+            values[name].add(repr(value))
+        if run.manifest.get("earlier_code"):
+            notes.append(f"Warning: the code changed while {run.variant}, seed {run.seed}, was training.")
+    return [f"Warning: the runs differ in {name}." for name, seen in values.items() if len(seen) > 1] + notes

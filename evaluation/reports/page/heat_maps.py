@@ -1,0 +1,73 @@
+"""Accuracy on val by skill and concept, with the held-out cells marked."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from html import escape
+
+import numpy as np
+
+from compvqa.evaluation.reports.comparison import Comparison
+from compvqa.evaluation.reports.run_records import FinishedRun
+from compvqa.sources.language.content_words import ConceptSpans
+from compvqa.sources.questions.holdout import HoldOutRule
+
+_CONCEPTS = 16
+Cells = dict[tuple[str, str], list[int]]  # rows, by skill and concept
+
+
+def _rule(run: FinishedRun) -> HoldOutRule | None:
+    prefix = "data.concept_groups."
+    groups = {name.removeprefix(prefix): words for name, words in run.settings.items() if name.startswith(prefix)}
+    return HoldOutRule.parse(run.holdout, groups, any_skill=True) if run.holdout else None
+
+
+def _cells(run: FinishedRun, split: str) -> Cells:
+    records, cells, spans = run.records(split), defaultdict(list), ConceptSpans(None)
+    columns = (records[name].to_pylist() for name in ("text", "skill", "concepts"))
+    for row, (text, skill, concepts) in enumerate(zip(*columns, strict=True)):
+        for concept in {text[a:b].lower() for a, b in spans(text)} if concepts is None else concepts:
+            cells[skill or "other", concept].append(row)
+    return cells
+
+
+def _map(variant: str, scores: np.ndarray, cells: Cells, concepts: Sequence[str], rule: HoldOutRule | None) -> str:
+    def cell(skill: str, concept: str) -> str:
+        if not (rows := cells.get((skill, concept))):
+            return "<td></td>"
+        mean, held = 100 * scores[rows].mean(), rule and concept in rule.concepts and rule.skill in (None, skill)
+        style = f"background:hsl(210 75% {97 - 0.35 * mean:.0f}%)"
+        return f'<td class="{"held" if held else ""}" style="{style}" title="{len(rows)} questions">{mean:.0f}</td>'
+
+    skills = sorted({skill for skill, concept in cells if concept in concepts})
+    header = "".join(f"<th>{escape(concept)}</th>" for concept in concepts)
+    body = "".join(f"<tr><th>{escape(s)}</th>{''.join(cell(s, c) for c in concepts)}</tr>" for s in skills)
+    table = f'<table class="heat"><tr><th></th>{header}</tr>{body}</table>'
+    return f"<figure><figcaption>{escape(variant)}</figcaption>{table}</figure>"
+
+
+def heat_maps(comparison: Comparison) -> str:
+    """Per hold-out, one map for each variant, over the questions and concepts of one run."""
+    groups: dict[str | None, list[FinishedRun]] = defaultdict(list)
+    for run in comparison.runs:
+        groups[run.holdout].append(run)
+    blocks: list[str] = []
+    for holdout, runs in sorted(groups.items(), key=lambda item: item[0] is None):
+        first = max(runs, key=lambda run: "concepts" in run.manifest["mining"])
+        split = next((column.name for column in first.columns if column.name in first.metrics), None)
+        if split is None:
+            continue
+        cells, rule, uses = _cells(first, split), _rule(first), Counter[str]()
+        for (_, concept), rows in cells.items():
+            uses[concept] += len(rows)
+        held = [concept for concept in (rule.concepts if rule else ()) if concept in uses]
+        concepts = list(dict.fromkeys([*held, *sorted(uses, key=lambda name: (-uses[name], name))]))[:_CONCEPTS]
+        scores, asked = defaultdict(list), f"questions.{split}"
+        for run in (run for run in runs if run.manifest["data"].get(asked) == first.manifest["data"][asked]):
+            scores[run.variant].append(run.records(split)["score"].to_numpy())
+        maps = "".join(_map(name, np.mean(each, axis=0), cells, concepts, rule) for name, each in scores.items())
+        title = escape(f"{split}, with {holdout or 'nothing'} held out")
+        blocks.append(
+            f'<details{"" if blocks else " open"}><summary>{title}</summary><div class="wide">{maps}</div></details>'
+        )
+    intro = "The mean over seeds, on the commonest concepts. Skills are by rule. Framed cells had no training labels."
+    return f'<p class="quiet">{intro}</p>{"".join(blocks)}' if blocks else ""

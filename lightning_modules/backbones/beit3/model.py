@@ -1,0 +1,199 @@
+"""BEiT-3 (Wang et al., 2023) with its VQA head, cut between its embeddings and its Multiway layers."""
+
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compvqa.datamodules import Regions, Tokeniser, Tokens
+from compvqa.datamodules.tokeniser import bert_definition
+from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, ClassifierBackbone, Encoding, Fused
+from compvqa.lightning_modules.backbones.beit3.layers import MultiwayLayer
+from compvqa.lightning_modules.backbones.beit3.tokeniser import MASK, PAD, sentencepiece_definition
+from compvqa.lightning_modules.backbones.beit3.weights import PRETRAINING_ONLY, converted, published_answers
+from compvqa.lightning_modules.backbones.common.answer_heads import start_at_the_prior
+from compvqa.lightning_modules.backbones.common.fine_tuning import fine_tuning_groups, load_with_answer_head
+from compvqa.lightning_modules.backbones.common.photo_input import embed_patches
+from compvqa.lightning_modules.backbones.common.published_weights import published_file, read_tensors
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
+from compvqa.sources.settings import Settings, Text
+from compvqa.sources.vision.pixels import PixelGrid
+
+_TEXT_POSITIONS = 1022  # the rows of the published table that can be read
+_PUBLISHED_HEAD_WIDTH = 64  # of an attention head, in base and in large
+_SPARE_EMBEDDINGS = 8  # the published table has 64,010 rows for 64,002 tokens
+
+
+class Beit3Size(Settings):
+    """The defaults are BEiT3-base."""
+
+    width: PositiveInt = 768
+    heads: PositiveInt = 12
+    ffn_width: PositiveInt = 3072
+    layers: int = Field(12, ge=2)  # the word states come from the last but one
+    init_std: PositiveFloat = 0.02
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "Beit3Size":
+        if self.width % self.heads:
+            raise ValueError("width must be a multiple of heads")
+        return self
+
+
+class Beit3Settings(BackboneSettings):
+    type: str = "beit3"
+    pixels: PixelGrid = PixelGrid(height=480, width=480, patch=16)
+    mean: list[float] = Field([0.5, 0.5, 0.5], min_length=3, max_length=3)  # RGB, of values in 0..1
+    std: list[PositiveFloat] = Field([0.5, 0.5, 0.5], min_length=3, max_length=3)
+    size: Beit3Size | None = None  # for random weights; pre-trained ones bring their own
+    # A path or URL that ends in .spm or .model; with random weights, also any BERT tokeniser.
+    tokeniser: Text = "https://github.com/addf400/files/releases/download/beit3/beit3.spm"
+    max_tokens: int = Field(64, ge=3, le=_TEXT_POSITIONS)  # with <s> and </s>
+    drop_path: float = Field(0.1, ge=0, lt=1)  # in the last layer; it rises linearly from 0 in the first
+    head_lr_scale: PositiveFloat = 20.0
+
+    @property
+    def uses_sentencepiece(self) -> bool:
+        return self.tokeniser.endswith((".spm", ".model"))
+
+    @model_validator(mode="after")
+    def _fits_the_weights(self) -> "Beit3Settings":
+        if self.pretrained and self.size:
+            raise ValueError("pre-trained weights fix the size; set backbone.pretrained=null to choose one")
+        if self.pretrained and not self.uses_sentencepiece:
+            raise ValueError("pre-trained weights need their own tokeniser, beit3.spm")
+        return self
+
+
+class Beit3(ClassifierBackbone):
+    """`beit3_weights` maps the published names of the parameters to these."""
+
+    settings_type = Beit3Settings
+    settings: Beit3Settings
+
+    def __init__(self, settings: Beit3Settings, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint)
+        self.tokeniser = _tokeniser(settings, blueprint.tokeniser)
+        architecture = dict(blueprint.architecture)
+        words, size = architecture.pop("vocabulary"), Beit3Size(**architecture)
+        (rows, columns), patch = settings.pixels.shape, settings.pixels.patch
+        self.width = width = size.width
+        self.word_embeddings = nn.Embedding(words, width)
+        self.text_positions = nn.Parameter(torch.empty(_TEXT_POSITIONS, width))
+        self.patch_projection = nn.Conv2d(3, width, patch, stride=patch)
+        self.image_cls = nn.Parameter(torch.empty(1, 1, width))
+        self.image_positions = nn.Parameter(torch.empty(1 + rows * columns, width))
+        rates = [settings.drop_path * depth / max(size.layers - 1, 1) for depth in range(size.layers)]
+        self.layers = nn.ModuleList(MultiwayLayer(width, size.heads, size.ffn_width, rate) for rate in rates)
+        self.pooler = nn.Sequential(
+            OrderedDict(norm=nn.LayerNorm(width), dense=nn.Linear(width, width), activation=nn.Tanh())
+        )
+        answer_layer = nn.Linear(2 * width, len(blueprint.answers))
+        self.head = nn.Sequential(nn.Linear(width, 2 * width), nn.LayerNorm(2 * width), nn.GELU(), answer_layer)
+        for name, parameter in self.named_parameters():
+            if parameter.ndim > 1:
+                # A block's output follows a norm, so at full size its noise would drown the embeddings.
+                std = size.init_std / 10 if name.endswith("_output.weight") else size.init_std
+                nn.init.trunc_normal_(parameter, std=std, a=-std, b=std)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+        start_at_the_prior(answer_layer)
+        # The answer is read from the image's CLS, so of the last layer's text only keys and values are trained.
+        last: Any = self.layers[-1]
+        for name, part in last.text.named_children():
+            part.requires_grad_(name in ("attention_norm", "key", "value"))
+
+    @classmethod
+    def design(cls, settings: Beit3Settings, corpus: Corpus) -> Blueprint:
+        definition = _definition(settings, corpus.root)
+        words = len(_tokeniser(settings, definition))
+        architecture = {**(settings.size or Beit3Size()).model_dump(), "vocabulary": words}
+        if settings.pretrained:
+            architecture |= _published_architecture(settings, settings.pretrained.weights, words, corpus.root)
+        width = corpus.store.width
+        return Blueprint(answers=corpus.answers, feature_width=width, tokeniser=definition, architecture=architecture)
+
+    @classmethod
+    def fetch(cls, settings: Beit3Settings, root: Path) -> None:
+        _definition(settings, root)
+        if pretrained := settings.pretrained:
+            published_file(pretrained.weights, root, "backbone.pretrained.weights")
+            if pretrained.answers:
+                published_answers(pretrained.answers, root)
+
+    def initialise(self, corpus: Corpus) -> None:
+        if pretrained := self.settings.pretrained:
+            load_with_answer_head(
+                self,
+                converted(read_tensors(pretrained.weights, corpus.root), self.settings.pixels.shape),
+                pretrained,
+                head=("pooler.*", "head.*"),
+                answer_layer="head.3",
+                published_answers=published_answers(pretrained.answers, corpus.root) if pretrained.answers else None,
+                answers=self.blueprint.answers,
+                unused=PRETRAINING_ONLY,
+            )
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        def decays(name: str, parameter: Tensor) -> bool:
+            return parameter.ndim > 1 and name not in ("image_cls", "image_positions")
+
+        return fine_tuning_groups(self, "head.", self.settings.head_lr_scale, decays)
+
+    def encode_question(self, tokens: Tokens) -> Encoding:
+        """States [B, L, d]."""
+        return Encoding(self.word_embeddings(tokens.ids) + self.text_positions[: tokens.ids.shape[1]], tokens.mask)
+
+    def encode_image(self, regions: Regions) -> Encoding:
+        """States [B, 1 + R, d]: the image's CLS, then the patches row by row."""
+        patches = embed_patches(regions.features, self.patch_projection, self.settings.mean, self.settings.std)
+        states = torch.cat([self.image_cls.expand(len(patches), -1, -1), patches], dim=1)
+        return Encoding(states + self.image_positions, F.pad(regions.mask, (1, 0), value=True))
+
+    def fuse(self, question: Encoding, image: Encoding) -> Fused:
+        """The words are those that enter the last layer, whose text output is not trained."""
+        photo, text, mask = image.states, question.states, torch.cat([image.mask, question.mask], dim=1)
+        for layer in self.layers:
+            words = text
+            photo, text = self.run_layer(layer, photo, text, mask)
+        return Fused(words, photo[:, 1:], self.pooler(photo[:, 0]))
+
+    def logits(self, fused: Fused) -> Tensor:
+        return self.head(fused.summary)
+
+
+def _definition(settings: Beit3Settings, root: Path) -> str:
+    if settings.uses_sentencepiece:
+        return sentencepiece_definition(published_file(settings.tokeniser, root, "backbone.tokeniser"))
+    return bert_definition(settings.tokeniser, root)
+
+
+def _tokeniser(settings: Beit3Settings, definition: str) -> Tokeniser:
+    return Tokeniser(definition, settings.max_tokens, *((PAD, MASK) if settings.uses_sentencepiece else ()))
+
+
+def _published_architecture(settings: Beit3Settings, weights: str, words: int, root: Path) -> dict[str, int]:
+    """A checkpoint has no config, so its size is read from its shapes."""
+    tensors = converted(read_tensors(weights, root), settings.pixels.shape)
+    try:
+        vocabulary, width = tensors["word_embeddings.weight"].shape
+        patch = tensors["patch_projection.weight"].shape[-1]
+        ffn_width = len(tensors["layers.0.image.ffn_input.weight"])
+    except KeyError as error:
+        raise UserError(f"{weights} is not a BEiT-3 checkpoint: it has nothing for {error}.") from error
+    if width % _PUBLISHED_HEAD_WIDTH:
+        raise UserError(f"{weights} has width {width}, which BEiT-3's heads of {_PUBLISHED_HEAD_WIDTH} do not divide.")
+    if patch != settings.pixels.patch:
+        raise UserError(
+            f"{weights} expects patches of {patch} pixels; backbone.pixels.patch is {settings.pixels.patch}."
+        )
+    if not 0 <= vocabulary - words <= _SPARE_EMBEDDINGS:
+        raise UserError(f"{weights} has {vocabulary} word embeddings, but backbone.tokeniser has {words} tokens.")
+    layers = len({name.split(".")[1] for name in tensors if name.startswith("layers.")})
+    heads = width // _PUBLISHED_HEAD_WIDTH
+    return {"vocabulary": vocabulary, "width": width, "heads": heads, "ffn_width": ffn_width, "layers": layers}

@@ -1,0 +1,1 @@
+"""Layers, heads and weight loading that several backbones share."""

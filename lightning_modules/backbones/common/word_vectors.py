@@ -1,0 +1,127 @@
+"""What the models that are trained from scratch share: whole words, with embeddings that start from GloVe."""
+
+import math
+from collections.abc import Iterable
+from itertools import compress
+from pathlib import Path
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from compvqa.datamodules import Tokeniser
+from compvqa.datamodules.tokeniser import word_level_definition
+from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, ClassifierBackbone
+from compvqa.lightning_modules.backbones.common import packing
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
+from compvqa.sources.io.files import locate, read_lines
+from compvqa.sources.language.glove import glove_file, glove_vectors
+from compvqa.sources.progress import notice
+from compvqa.sources.settings import Text
+
+
+class WordSettings(BackboneSettings):
+    pretrained: None = None
+    pixels: None = None
+    glove: Text | None = "https://nlp.stanford.edu/data/glove.840B.300d.zip"  # None: random word vectors
+    extra_words: Text | None = None  # a text file of words to know beside those of the questions
+    word_width: PositiveInt = 300
+    max_tokens: PositiveInt = 14
+
+
+class WordBackbone(ClassifierBackbone):
+    settings: WordSettings
+    looked_up: Tensor  # fixed GloVe vectors of words from outside the training questions
+
+    def __init__(self, settings: WordSettings, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint)
+        self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens)
+        self.embedding = nn.Embedding(len(self.tokeniser), settings.word_width, self.tokeniser.pad_id)
+        self.register_buffer("looked_up", torch.zeros(0, settings.word_width), persistent=False)
+
+    @classmethod
+    def design(cls, settings: WordSettings, corpus: Corpus) -> Blueprint:
+        """Only the training questions' words get trained embeddings, so evaluation sets cannot change the model."""
+        texts = corpus.tables.get(corpus.settings.train, next(iter(corpus.tables.values()))).distinct_texts()[0]
+        if settings.extra_words:
+            lines = read_lines(locate(settings.extra_words, corpus.root, "backbone.extra_words"))
+            texts += [line for line in lines if not line.startswith("[")]
+        definition = word_level_definition(texts)
+        return Blueprint(answers=corpus.answers, feature_width=corpus.store.width, tokeniser=definition)
+
+    @classmethod
+    def fetch(cls, settings: WordSettings, root: Path) -> None:
+        if settings.glove:
+            glove_file(settings.glove, root)
+
+    @torch.no_grad()
+    def initialise(self, corpus: Corpus) -> None:
+        if self.settings.glove is None:
+            return
+        vocabulary, width = self.tokeniser.vocabulary(), self.settings.word_width
+        words = sorted(vocabulary, key=vocabulary.__getitem__)
+        vectors, found = map(
+            torch.from_numpy, glove_vectors(glove_file(self.settings.glove, corpus.root), words, width)
+        )
+        if not found.any():
+            raise UserError(f"{self.settings.glove} has none of the questions' words. Is it a GloVe text file?")
+        self.embedding.weight /= math.sqrt(width)  # the released scale for MASK; other unknown words share it
+        self.embedding.weight[found] = vectors[found]
+        notice(f"{int(found.sum())} of {len(words)} words start from GloVe.")
+
+    def look_up_words(self, texts: Iterable[str], root: Path) -> None:
+        if self.settings.glove and (words := self.tokeniser.new_words(texts)):
+            vectors, found = glove_vectors(glove_file(self.settings.glove, root), words, self.settings.word_width)
+            self.tokeniser.extend(list(compress(words, found)))
+            self.looked_up = torch.cat([self.looked_up, torch.from_numpy(vectors[found]).to(self.looked_up)])
+
+    def embed_words(self, ids: Tensor) -> Tensor:
+        """[B, L] to [B, L, word_width]."""
+        trained = len(self.tokeniser)
+        vectors = self.embedding(ids.masked_fill(ids >= trained, self.tokeniser.pad_id))
+        if not len(self.looked_up):
+            return vectors
+        return torch.where((ids >= trained)[..., None], self.looked_up[(ids - trained).clamp(min=0)], vectors)
+
+
+class PlacedWords(nn.Module):
+    """BERT's text embedding over word vectors: a learned CLS, then the words, each with its position."""
+
+    def __init__(self, settings: WordSettings, width: int, dropout: float) -> None:
+        super().__init__()
+        self.projection, self.norm = nn.Linear(settings.word_width, width), nn.LayerNorm(width, eps=1e-12)
+        self.positions = nn.Parameter(0.02 * torch.randn(1 + settings.max_tokens, width))  # CLS is the first
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, vectors: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """States [B, 1 + L, d] and their mask."""
+        states = nn.functional.pad(self.projection(vectors), (0, 0, 1, 0)) + self.positions[: 1 + mask.shape[1]]
+        return self.dropout(self.norm(states)), nn.functional.pad(mask, (1, 0), value=True)
+
+
+@torch.compiler.disable  # dynamo cannot trace an RNN, and would compile the code around it for each shape
+def read_both_ways(rnn: nn.RNNBase, vectors: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """A bidirectional RNN's states [B, L, d], and its two final states side by side [B, d]. Padding is not read."""
+    # cuDNN runs an RNN in float16 under any autocast, which overflows where bfloat16 was asked for.
+    with torch.autocast(vectors.device.type, enabled=False):
+        read = _packed if packing.worth_packing(mask) else _twice
+        states = read(rnn, vectors.to(next(rnn.parameters()).dtype), mask.sum(dim=1).clamp(min=1))
+    last = states.take_along_dim((mask.sum(dim=1) - 1).clamp(min=0)[:, None, None], dim=1)[:, 0]
+    return states, torch.cat([last[:, : rnn.hidden_size], states[:, 0, rnn.hidden_size :]], dim=1)
+
+
+def _packed(rnn: nn.RNNBase, vectors: Tensor, lengths: Tensor) -> Tensor:
+    states = rnn(pack_padded_sequence(vectors, lengths, batch_first=True, enforce_sorted=False))[0]
+    return pad_packed_sequence(states, batch_first=True, total_length=vectors.shape[1])[0]
+
+
+def _twice(rnn: nn.RNNBase, vectors: Tensor, lengths: Tensor) -> Tensor:
+    """Packing needs the lengths on the host. So each row is also read with its padding first, for the way back."""
+    places, lengths = torch.arange(vectors.shape[1], device=vectors.device)[:, None], lengths[:, None, None]
+    padded_first = vectors.take_along_dim((places + lengths) % len(places), dim=1)
+    forwards, backwards = rnn(torch.cat([vectors, padded_first]))[0].chunk(2)
+    backwards = backwards.take_along_dim((places - lengths) % len(places), dim=1)
+    states = torch.cat([forwards[..., : rnn.hidden_size], backwards[..., rnn.hidden_size :]], dim=2)
+    return states.masked_fill(places >= lengths, 0)

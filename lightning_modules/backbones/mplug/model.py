@@ -1,0 +1,182 @@
+"""mPLUG (Li et al., 2022), cut between its text and image encoders and its skip-connected fusion layers."""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from compvqa.datamodules import Regions, Tokeniser, Tokens
+from compvqa.datamodules.tokeniser import bert_definition
+from compvqa.lightning_modules.backbone import Blueprint, Encoding, Fused
+from compvqa.lightning_modules.backbones.common.generative import (
+    BeamSearch,
+    GenerativeBackbone,
+    GenerativeSettings,
+    most_answers,
+    packed_positions,
+    token_id,
+    tokeniser_definition,
+)
+from compvqa.lightning_modules.backbones.common.photo_input import embed_patches
+from compvqa.lightning_modules.backbones.common.published_weights import published_file, read_tensors
+from compvqa.lightning_modules.backbones.mplug.layers import ClipVision, Layer, TextStack, TokenHead, start_as_bert
+from compvqa.lightning_modules.backbones.mplug.weights import load_checkpoint
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.settings import Settings, Text
+from compvqa.sources.vision.pixels import PixelGrid
+
+
+class MplugSize(Settings):
+    """The defaults are mPLUG-base."""
+
+    width: PositiveInt = 768
+    heads: PositiveInt = 12
+    feed_forward_width: PositiveInt = 3072
+    text_layers: int = Field(6, ge=0)
+    fusion_layers: PositiveInt = 6
+    stride: PositiveInt = 3  # fusion layers stride, 2 * stride, ... attend over image and text together
+    decoder_layers: PositiveInt = 12
+    vision_width: PositiveInt = 768
+    vision_heads: PositiveInt = 12
+    vision_layers: int = Field(12, ge=0)
+    initializer_range: PositiveFloat = 0.02
+
+    @model_validator(mode="after")
+    def _heads_divide_widths(self) -> "MplugSize":
+        if self.width % self.heads or self.vision_width % self.vision_heads:
+            raise ValueError("width must be a multiple of heads, and vision_width of vision_heads")
+        return self
+
+    @property
+    def skip_layers(self) -> range:
+        return range(self.stride, self.fusion_layers, self.stride)
+
+
+# The large model's published stride is 6, so none of its six fusion layers is a skip layer.
+_SIZES = {"base": MplugSize(), "large": MplugSize(vision_width=1024, vision_heads=16, vision_layers=24, stride=6)}
+
+
+class MplugSettings(GenerativeSettings):
+    type: str = "mplug"
+    pixels: PixelGrid = PixelGrid(height=384, width=384, patch=16)  # published for large: 336, with patches of 14
+    mean: list[float] = Field([0.48145466, 0.4578275, 0.40821073], min_length=3, max_length=3)  # CLIP's
+    std: list[PositiveFloat] = Field([0.26862954, 0.26130258, 0.27577711], min_length=3, max_length=3)
+    variant: Literal["base", "large"] = "base"
+    size: MplugSize | None = None  # in place of the variant's
+    tokeniser: Text | None = "google-bert/bert-base-uncased"
+    max_tokens: int = Field(25, ge=3, le=512)  # with [CLS] and [SEP]
+    max_answer_tokens: int = Field(10, ge=1, le=512)
+    dropout: float = Field(0.1, ge=0, lt=1)
+    vision_lr_scale: PositiveFloat = 5e-6 / 3e-5
+
+
+class Mplug(GenerativeBackbone):
+    """An image's `Encoding` has 1 + R positions, the class token first. `Fused.regions` leaves that token out."""
+
+    settings_type = MplugSettings
+    settings: MplugSettings
+
+    def __init__(self, settings: MplugSettings, blueprint: Blueprint) -> None:
+        from transformers import BertConfig
+
+        start_id, end_id = (token_id(blueprint.tokeniser, token) for token in ("[CLS]", "[SEP]"))
+        search = BeamSearch(
+            start_id, end_id, settings.beams, settings.max_answer_tokens, _length_divisor, 1, allows_empty=False
+        )
+        super().__init__(settings, blueprint, search)
+        self.size = size = MplugSize(**blueprint.architecture["size"])
+        self.tokeniser, self.width = Tokeniser(blueprint.tokeniser, settings.max_tokens), size.width
+        config = BertConfig(
+            vocab_size=len(self.tokeniser),
+            pad_token_id=self.tokeniser.pad_id,
+            hidden_size=size.width,
+            num_attention_heads=size.heads,
+            intermediate_size=size.feed_forward_width,
+            hidden_dropout_prob=settings.dropout,
+            attention_probs_dropout_prob=settings.dropout,
+            attn_implementation="sdpa",
+        )
+        self.text_encoder = TextStack(config, size.text_layers, crosses=False)
+        self.fusion = nn.ModuleList(Layer(config, index not in size.skip_layers) for index in range(size.fusion_layers))
+        self.text_decoder = TextStack(config, size.decoder_layers, crosses=True)
+        self.token_head = TokenHead(config)
+        start_as_bert(self.modules(), size.initializer_range)
+        self.vision = ClipVision(
+            settings.pixels, size.vision_width, size.vision_layers, size.vision_heads, settings.dropout
+        )
+        if size.vision_width != size.width:
+            self.visn_fc = nn.Linear(size.vision_width, size.width)
+            self.visn_layer_norm = nn.LayerNorm(size.width, eps=1e-12)
+            self.visn_dropout = nn.Dropout(settings.dropout)
+
+    @classmethod
+    def design(cls, settings: MplugSettings, corpus: Corpus) -> Blueprint:
+        definition = tokeniser_definition(settings.tokeniser, corpus, [] if settings.pretrained else corpus.answers)
+        size = settings.size or _SIZES[settings.variant]
+        architecture = {"size": size.model_dump(), "answers_per_question": most_answers(settings, corpus)}
+        width = corpus.store.width
+        return Blueprint(answers=corpus.answers, feature_width=width, tokeniser=definition, architecture=architecture)
+
+    @classmethod
+    def fetch(cls, settings: MplugSettings, root: Path) -> None:
+        if settings.tokeniser:
+            bert_definition(settings.tokeniser, root)
+        if settings.pretrained:
+            published_file(settings.pretrained.weights, root, "backbone.pretrained.weights")
+
+    def initialise(self, corpus: Corpus) -> None:
+        super().initialise(corpus)
+        if pretrained := self.settings.pretrained:
+            published = read_tensors(pretrained.weights, corpus.root)
+            load_checkpoint(self, published, pretrained.weights, self.settings.pixels.shape, self.size.skip_layers)
+
+    def lr_scale(self, name: str) -> float:
+        return self.settings.vision_lr_scale if name.startswith("vision.") else 1.0
+
+    def encode_question(self, tokens: Tokens) -> Encoding:
+        states = self.text_encoder.embeddings(tokens.ids)
+        for layer in self.text_encoder.layers:
+            states = self.run_layer(layer, states, tokens.mask[:, None, None])
+        return Encoding(states, tokens.mask)
+
+    def encode_image(self, regions: Regions) -> Encoding:
+        embedded = embed_patches(regions.features, self.vision.conv1, self.settings.mean, self.settings.std)
+        states = self.vision(embedded, self.run_layer)
+        if self.size.vision_width != self.width:
+            states = self.visn_dropout(self.visn_layer_norm(self.visn_fc(states)))
+        return Encoding(states, regions.mask.new_ones(states.shape[:2]))
+
+    def fuse(self, question: Encoding, image: Encoding) -> Fused:
+        words, patches = question.states, image.states
+        mask = torch.cat([image.mask, question.mask], dim=1)
+        for index, layer in enumerate(self.fusion):
+            if index in self.size.skip_layers:
+                joint = self.run_layer(layer, torch.cat([patches, words], dim=1), mask[:, None, None])
+                update, words = joint.split([patches.shape[1], words.shape[1]], dim=1)
+                patches = patches + update
+            else:
+                words = self.run_layer(layer, words, question.mask[:, None, None], patches, image.mask[:, None, None])
+        memory = torch.cat([patches, words], dim=1)
+        return Fused(words, patches[:, 1:], words[:, 0], {"memory": memory, "memory_mask": mask})
+
+    def decode(self, ids: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
+        positions, allowed = packed_positions(ids)
+        flat = ids.flatten(1)
+        states = self.text_decoder.embeddings(flat, torch.zeros_like(flat), positions[None])
+        for layer in self.text_decoder.layers:
+            states = self.run_layer(layer, states, allowed[None, None], memory, memory_mask[:, None, None])
+        return states.unflatten(1, ids.shape[1:])
+
+    def token_logits(self, states: Tensor) -> Tensor:
+        return self.token_head(states, self.text_decoder.embeddings.word_embeddings.weight)
+
+    def answer_weights(self, scores: Tensor, lengths: Tensor) -> Tensor:
+        """The published weights are shares of the annotators, so a row's never add up to more than 1."""
+        return scores / scores.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+def _length_divisor(length: int) -> float:
+    """Wu et al.'s length penalty, as in the published decoder."""
+    return ((5 + length) / 6) ** 0.6

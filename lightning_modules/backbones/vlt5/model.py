@@ -1,0 +1,212 @@
+"""VL-T5 (Cho et al., 2021) on transformers' T5. It is one stream, so the cut is after the embeddings."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compvqa.datamodules import Regions, Tokeniser, Tokens
+from compvqa.datamodules.tokeniser import bert_definition
+from compvqa.lightning_modules.backbone import Blueprint, Encoding, Fused
+from compvqa.lightning_modules.backbones.common.generative import (
+    BeamSearch,
+    GenerativeBackbone,
+    GenerativeSettings,
+    most_answers,
+    packed_positions,
+    token_id,
+    tokeniser_definition,
+)
+from compvqa.lightning_modules.backbones.vlt5 import weights as vlt5_weights
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
+from compvqa.sources.settings import Settings, Text
+
+_REGION_TOKENS = 100  # <vis_extra_id_99> to <vis_extra_id_0>, which close the vocabulary
+_T5_MARKS = {"pad": "<pad>", "end": "</s>", "mask": "<extra_id_0>"}
+_BERT_MARKS = {"pad": "[PAD]", "end": "[SEP]", "mask": "[MASK]"}
+
+
+class T5Size(Settings):
+    """Fields of transformers' `T5Config`; the defaults are T5-base."""
+
+    d_model: PositiveInt = 768
+    d_kv: PositiveInt = 64
+    d_ff: PositiveInt = 3072
+    num_heads: PositiveInt = 12
+    num_layers: PositiveInt = 12
+    num_decoder_layers: PositiveInt = 12
+    relative_attention_num_buckets: int = Field(32, ge=4)
+    relative_attention_max_distance: PositiveInt = 128
+    layer_norm_epsilon: PositiveFloat = 1e-6
+
+
+class VlT5Settings(GenerativeSettings):
+    type: str = "vlt5"
+    pixels: None = None
+    t5: Text | None = None  # a plain T5 to start from, by hub name or folder, in place of `pretrained`
+    size: T5Size | None = None
+    tokeniser: Text | None = "google-t5/t5-base"
+    prefix: Text = "auto"  # before each question; auto is "gqa:" on GQA and "vqa:" elsewhere
+    max_tokens: int = Field(20, ge=3)  # with the prefix and the end token
+    max_answer_tokens: PositiveInt = 19  # the published 20 counts the start token
+    dropout: float = Field(0.1, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _one_source_of_weights(self) -> "VlT5Settings":
+        if self.t5 and (self.pretrained or self.size):
+            raise ValueError("t5 brings weights and a size; set backbone.pretrained=null and backbone.size=null")
+        return self
+
+
+class RegionEmbedding(nn.Module):
+    """Parameters keep their published names."""
+
+    def __init__(self, feature_width: int, width: int, epsilon: float) -> None:
+        from transformers.models.t5.modeling_t5 import T5LayerNorm
+
+        super().__init__()
+        self.feat_embedding = nn.Sequential(nn.Linear(feature_width, width), T5LayerNorm(width, epsilon))
+        self.absolute_vis_pos_embedding = nn.Sequential(nn.Linear(5, width), T5LayerNorm(width, epsilon))
+        self.img_order_embedding = nn.Embedding(2, width)  # the second row is for NLVR's image pairs
+
+    def forward(self, features: Tensor, boxes: Tensor) -> Tensor:
+        """[B, R, feature width] and [B, R, 4] to [B, R, d]."""
+        x1, y1, x2, y2 = boxes.unbind(dim=2)
+        area = (y1 - x1) * (y2 - x2)  # no area at all, but what the published weights were trained on
+        places = self.absolute_vis_pos_embedding(torch.cat([boxes, area[..., None]], dim=2))
+        return self.feat_embedding(features) + places + self.img_order_embedding.weight[0]
+
+
+class VlT5(GenerativeBackbone):
+    """Parameters keep their published names, under `model`."""
+
+    settings_type = VlT5Settings
+    settings: VlT5Settings
+
+    def __init__(self, settings: VlT5Settings, blueprint: Blueprint) -> None:
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        marks = blueprint.architecture["marks"]
+        tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens, marks["pad"], marks["mask"])
+        end_id, beams = token_id(blueprint.tokeniser, marks["end"]), settings.beams
+        # The defaults of transformers' `generate`, which the published code calls.
+        search = BeamSearch(tokeniser.pad_id, end_id, beams, settings.max_answer_tokens, float, patience=beams)
+        super().__init__(settings, blueprint, search)
+        config = T5Config(**blueprint.architecture["t5"], dropout_rate=settings.dropout, attn_implementation="sdpa")
+        self.tokeniser, self.width = tokeniser, config.d_model
+        self.model: Any = T5ForConditionalGeneration(config)
+        embedding = RegionEmbedding(blueprint.feature_width, self.width, config.layer_norm_epsilon)
+        self.model.encoder.visual_embedding = embedding
+
+    @classmethod
+    def design(cls, settings: VlT5Settings, corpus: Corpus) -> Blueprint:
+        if settings.pretrained:
+            vlt5_weights.checkpoint_file(settings.pretrained.weights, corpus.root)
+        prefix = settings.prefix
+        if prefix == "auto":
+            prefix = "gqa:" if corpus.settings.name == "gqa" else "vqa:"
+        trained = settings.pretrained or settings.t5
+        definition = tokeniser_definition(settings.tokeniser, corpus, [] if trained else [prefix, *corpus.answers])
+        text = tokenizers.Tokenizer.from_str(definition)
+        marks = _BERT_MARKS if text.token_to_id(_T5_MARKS["pad"]) is None else _T5_MARKS
+        # As special tokens, the prefix has no offsets and leaves those of the question as they are.
+        lead, end_id = text.encode(prefix, add_special_tokens=False), token_id(definition, marks["end"])
+        if len(lead) + 1 >= settings.max_tokens:
+            raise UserError(f"backbone.max_tokens leaves no room for a question after the prefix '{prefix}'.")
+        text.post_processor = tokenizers.processors.TemplateProcessing(
+            single="prefix $A end",
+            special_tokens=[
+                {"id": "prefix", "ids": lead.ids, "tokens": lead.tokens},
+                {"id": "end", "ids": [end_id], "tokens": [marks["end"]]},
+            ],
+        )
+
+        size, words = (settings.size or T5Size()).model_dump(), text.get_vocab_size()
+        # Only pre-training taught the model not to say region tokens; untrained rows would outbid T5's words.
+        outputs = words + _REGION_TOKENS if settings.pretrained else words
+        if settings.t5:
+            config = vlt5_weights.plain_t5_config(settings.t5)
+            size, outputs = {name: getattr(config, name) for name in size}, config.vocab_size
+            if not words <= outputs <= words + _REGION_TOKENS:
+                raise UserError(f"{settings.t5} has {outputs} tokens, but backbone.tokeniser has {words}.")
+        architecture = {
+            "t5": {**size, "vocab_size": words + _REGION_TOKENS},
+            "marks": marks,
+            "output_tokens": outputs,
+            "answers_per_question": most_answers(settings, corpus),
+        }
+        width = corpus.store.width
+        return Blueprint(
+            answers=corpus.answers, feature_width=width, tokeniser=text.to_str(), architecture=architecture
+        )
+
+    @classmethod
+    def fetch(cls, settings: VlT5Settings, root: Path) -> None:
+        if settings.pretrained:
+            vlt5_weights.checkpoint_file(settings.pretrained.weights, root)
+        if settings.t5:
+            vlt5_weights.plain_t5_tensors(settings.t5)
+        if settings.tokeniser:
+            bert_definition(settings.tokeniser, root)
+
+    def initialise(self, corpus: Corpus) -> None:
+        super().initialise(corpus)
+        if self.settings.pretrained:
+            vlt5_weights.load_checkpoint(self.model, self.settings.pretrained.weights, corpus.root)
+        elif self.settings.t5:
+            vlt5_weights.load_plain_t5(self.model, self.settings.t5)
+
+    def encode_question(self, tokens: Tokens) -> Encoding:
+        return Encoding(self.model.shared(tokens.ids), tokens.mask)
+
+    def encode_image(self, regions: Regions) -> Encoding:
+        table, count = self.model.shared.weight, regions.mask.shape[1]
+        if count > _REGION_TOKENS:
+            raise UserError(f"VL-T5 reads at most {_REGION_TOKENS} regions, but an image has {count}.")
+        states = self.model.encoder.visual_embedding(regions.features.to(table.dtype), regions.boxes.to(table.dtype))
+        return Encoding(states + table[len(table) - count :].flip(0), regions.mask)
+
+    def position_bias(self, words: int, regions: int) -> Tensor:
+        """[1, heads, L + R, L + R]: T5's between words, and zero wherever a region takes part."""
+        between_words = self.model.encoder.block[0].layer[0].SelfAttention.compute_bias(words, words)
+        return F.pad(between_words, (0, regions, 0, regions))
+
+    def fuse(self, question: Encoding, image: Encoding) -> Fused:
+        encoder, lengths = self.model.encoder, [question.mask.shape[1], image.mask.shape[1]]
+        mask = torch.cat([question.mask, image.mask], dim=1)
+        states = encoder.dropout(torch.cat([question.states, image.states], dim=1))
+        padding, bias = _additive(mask[:, None, None], states), self.position_bias(*lengths)
+        for block in encoder.block:
+            states = self.run_layer(block, states, padding, bias)[0]
+        states = encoder.dropout(encoder.final_layer_norm(states))
+        words, regions = states.split(lengths, dim=1)
+        summary = (words * question.mask[..., None]).sum(dim=1) / question.mask.sum(dim=1, keepdim=True)
+        return Fused(words, regions, summary, {"memory": states, "memory_mask": mask})
+
+    def decode(self, ids: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
+        decoder, (_, count, length) = self.model.decoder, ids.shape
+        states = decoder.dropout(self.model.shared(ids.flatten(1)))
+        bias = decoder.block[0].layer[0].SelfAttention.compute_bias(length, length).repeat(1, 1, count, count)
+        future = _additive(packed_positions(ids)[1][None, None], states)
+        padding = _additive(memory_mask[:, None, None], states)
+        for block in decoder.block:
+            states = self.run_layer(block, states, future, bias, memory, padding)[0]
+        return decoder.dropout(decoder.final_layer_norm(states)).unflatten(1, (count, length))
+
+    def token_logits(self, states: Tensor) -> Tensor:
+        table = self.model.shared.weight[: self.blueprint.architecture["output_tokens"]]
+        return F.linear(states * self.width**-0.5, table)
+
+    def answer_weights(self, scores: Tensor, lengths: Tensor) -> Tensor:
+        """The published loss draws one answer by its score, then scales by that score. This is its expectation."""
+        chances = scores / scores.sum(dim=1, keepdim=True).clamp(min=1e-12)
+        return chances * scores / lengths
+
+
+def _additive(allowed: Tensor, like: Tensor) -> Tensor:
+    return torch.zeros_like(allowed, dtype=like.dtype).masked_fill(~allowed, -torch.inf)

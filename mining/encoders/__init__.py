@@ -1,0 +1,1 @@
+"""Pre-trained encoders of texts and photos, and the search among their vectors."""

@@ -1,0 +1,96 @@
+"""One vector per masked question."""
+
+import math
+import re
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from compvqa.mining.encoders.neighbours import unit_vectors
+from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
+from compvqa.sources.io.hub import loading_model
+from compvqa.sources.settings import Settings, Text
+from compvqa.sources.shards import run_shards
+
+_SHARD_SIZE = 4096
+_BAG_WIDTH = 512
+
+
+class TextEncoderSettings(Settings):
+    library: Literal["transformers", "bag_of_words"] = "transformers"
+    model: Text = "google-bert/bert-base-uncased"  # its last layer, averaged over the tokens
+    batch_size: PositiveInt = 128
+
+    @property
+    def label(self) -> str:
+        return self.model if self.library == "transformers" else "bags of words"
+
+    def identity(self) -> str:
+        return model_fingerprint(self.model) if self.library == "transformers" else self.library
+
+
+class TextVectors:
+    def __init__(self, settings: TextEncoderSettings, key: str) -> None:
+        self._settings, self._key = settings, key
+
+    def fetch(self) -> None:
+        self._load("cpu")
+
+    def encode(self, texts: Sequence[str], shared: Iterable[str], device: str) -> tuple[Tensor, np.ndarray]:
+        """Unit vectors [distinct texts, width], and each text's row in them.
+
+        Args:
+            shared: texts that every hold-out of this data needs. They are cached apart from the rest,
+                so another hold-out encodes only what is new.
+        """
+        first = list(dict.fromkeys(shared))
+        rows = {text: row for row, text in enumerate(first)}
+        rest = [text for text in dict.fromkeys(texts) if text not in rows]
+        rows |= {text: row for row, text in enumerate(rest, len(first))}
+        encoder = cache(lambda: self._load(device))
+        shards = self._shards(first, encoder) + self._shards(rest, encoder)
+        return unit_vectors(shards, device), np.array([rows[text] for text in texts])
+
+    def _shards(self, texts: list[str], encoder: Callable[[], Callable[[list[str]], np.ndarray]]) -> list[Path]:
+        def write(index: int, file: BinaryIO) -> None:
+            shard, size = texts[index * _SHARD_SIZE : (index + 1) * _SHARD_SIZE], self._settings.batch_size
+            order = np.argsort([len(text) for text in shard], kind="stable")
+            batches = [
+                encoder()([shard[i] for i in order[start : start + size]]) for start in range(0, len(shard), size)
+            ]
+            np.save(file, np.concatenate(batches)[order.argsort()])
+
+        key = {"texts": texts_fingerprint(texts), "encoder": self._settings.identity()}
+        return run_shards("text_vectors", key, math.ceil(len(texts) / _SHARD_SIZE), ".npy", write)
+
+    def _load(self, device: str) -> Callable[[list[str]], np.ndarray]:
+        if self._settings.library == "bag_of_words":
+            return _bags_of_words
+        from transformers import AutoModel, AutoTokenizer
+
+        with loading_model(self._settings.model, f"{self._key}.model"):
+            tokenizer: Any = AutoTokenizer.from_pretrained(self._settings.model)
+            model = AutoModel.from_pretrained(self._settings.model).to(device).eval()
+
+        @torch.inference_mode()
+        def encode(texts: list[str]) -> np.ndarray:
+            texts = [text.replace("[MASK]", tokenizer.mask_token or tokenizer.unk_token) for text in texts]
+            inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(device)
+            states, mask = model(**inputs).last_hidden_state, inputs["attention_mask"][..., None]
+            return ((states * mask).sum(dim=1) / mask.sum(dim=1)).float().cpu().numpy()
+
+        return encode
+
+
+def _bags_of_words(texts: list[str]) -> np.ndarray:
+    bags = np.zeros((len(texts), _BAG_WIDTH), np.float32)
+    for bag, text in zip(bags, texts, strict=True):
+        np.add.at(bag, [zlib.crc32(word.encode()) % _BAG_WIDTH for word in re.findall(r"\w+|\?", text.lower())], 1)
+    return bags

@@ -1,0 +1,1 @@
+"""The skills paper's concepts and reference sets."""

@@ -1,0 +1,135 @@
+"""Reference sets for concept grounding (skills paper, section 4.1 and Appendix B)."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+
+from compvqa.mining.encoders.image_encoders import ImageEncoderSettings, ImageLibrary, ImageVectors
+from compvqa.mining.encoders.neighbours import blocks, unit_vectors
+from compvqa.mining.encoders.text_encoders import TextEncoderSettings, TextVectors
+from compvqa.mining.references.author_references import write_author_refsets
+from compvqa.mining.references.ccc_search import Contexts, random_references
+from compvqa.mining.step import Mine, MiningSettings, MiningStep
+from compvqa.sources.cache import Artefact, build_once
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.language.concept_words import masked_text
+from compvqa.sources.questions.mentions import Mentions
+from compvqa.sources.settings import Text
+from compvqa.sources.shards import join_arrays, run_shards
+
+_SHARD_SIZE = 4096
+Beta = Annotated[float, Field(gt=0, le=1)]
+
+
+class ContextEncoderSettings(ImageEncoderSettings):
+    library: ImageLibrary = "timm"
+    model: Text = "resnet101.tv_in1k"
+
+
+class CccSettings(MiningSettings):
+    selection: Literal["ccc", "random", "authors"] = "ccc"
+    positive_beta: Beta = 0.6
+    negative_betas: list[Beta] = Field([0.7, 0.3], min_length=2, max_length=2)
+    positives: PositiveInt = 20  # N+
+    negatives: int = Field(40, ge=2, multiple_of=2)  # N-, half from each beta
+    text_encoder: TextEncoderSettings = TextEncoderSettings()
+    image_encoder: ContextEncoderSettings = ContextEncoderSettings()
+
+
+class CccReferences(MiningStep):
+    """Writes `targets` [n] and `positives` [n, N+] as mentions, and `negatives` [n, 2, N-/2] as rows; -1 pads."""
+
+    settings_type = CccSettings
+    settings: CccSettings
+
+    @property
+    def _texts(self) -> TextVectors:
+        return TextVectors(self.settings.text_encoder, "mining.ccc_references.text_encoder")
+
+    @property
+    def _images(self) -> ImageVectors:
+        return ImageVectors(self.settings.image_encoder, "mining.ccc_references.image_encoder")
+
+    def needs(self) -> tuple[str, ...]:
+        return ("concepts",)
+
+    def reads_photos(self) -> bool:
+        return self.settings.selection == "ccc" and self._images.reads_photos
+
+    def fetch(self, root: Path) -> None:
+        if self.settings.selection == "ccc":
+            self._texts.fetch()
+            self._images.fetch()
+
+    def check(self, corpus: Corpus) -> None:
+        if self.reads_photos():
+            self._images.photo_paths(corpus)
+
+    def build(self, mine: Mine) -> Artefact:
+        settings, mentions = self.settings, Mentions(mine.mined["concepts"])
+        key: dict[str, Any] = {"mentions": mentions.artefact.fingerprint, "selection": settings.selection}
+        if settings.selection == "authors":
+            return build_once("ccc_references", key, lambda folder: write_author_refsets(folder, mine.corpus, mentions))
+        key |= settings.model_dump(exclude={"type", "text_encoder", "image_encoder"})
+        source = "random choice"
+        if settings.selection == "ccc":
+            key |= {"text": settings.text_encoder.identity(), "images": self._images.identity(mine.corpus)}
+            source = f"{settings.text_encoder.label} and {settings.image_encoder.label}"
+        targets = np.flatnonzero(mentions.present)
+        search = cache(lambda: self._searcher(mine, mentions, targets, key))
+
+        def write_shard(index: int, file: BinaryIO) -> None:
+            positives, negatives = search()(slice(index * _SHARD_SIZE, min((index + 1) * _SHARD_SIZE, len(targets))))
+            np.savez(file, positives=np.where(positives >= 0, targets[positives], -1), negatives=negatives)
+
+        shards = run_shards("ccc_search", key, math.ceil(len(targets) / _SHARD_SIZE), ".npz", write_shard)
+
+        def write(folder: Path) -> dict[str, Any]:
+            np.save(folder / "targets.npy", targets)
+            join_arrays(shards, len(targets), folder)
+            return {"source": source, "summary": f"Grounding references by {source}, for {len(targets)} mentions."}
+
+        return build_once("ccc_references", key, write)
+
+    def _searcher(
+        self, mine: Mine, mentions: Mentions, targets: np.ndarray, key: dict[str, Any]
+    ) -> Callable[[slice], tuple[np.ndarray, np.ndarray]]:
+        settings, table = self.settings, mine.corpus.train
+        row, concept, counts = (
+            mentions.row[targets],
+            mentions.concept[targets],
+            (settings.positives, settings.negatives // 2),
+        )
+        mentioned = np.zeros((len(table), len(mentions.concepts)), bool)
+        mentioned[mentions.row, mentions.concept] = True
+        if settings.selection == "random":
+            return lambda span: random_references(row, concept, mentioned, span, *counts)
+
+        questions = list(table.stream("text"))
+        masked = [masked_text(questions[at], mentions.spans(mention)) for mention, at in enumerate(mentions.row)]
+        shared = (masked[mention] for mention in np.flatnonzero(mentions.concept < mentions.common))
+        text_vectors, text = self._texts.encode([masked[mention] for mention in targets], shared, mine.device)
+        image_vectors = unit_vectors(self._images.shards(mine.corpus, key["images"], mine.device), mine.device)
+        arrays = {"row": row, "concept": concept, "text": text, "image": table.image_numbers[row]}
+        contexts = Contexts(
+            **{name: torch.tensor(array, device=mine.device).long() for name, array in arrays.items()},
+            text_vectors=text_vectors,
+            image_vectors=image_vectors,
+            mentioned=torch.from_numpy(mentioned).to(mine.device),
+        )
+
+        def search(span: slice) -> tuple[np.ndarray, np.ndarray]:
+            found = [
+                contexts.search(block, settings.positive_beta, settings.negative_betas, *counts)
+                for block in blocks(span, max(len(targets), len(table)), "finding references")
+            ]
+            positives, negatives = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
+            return positives, negatives
+
+        return search

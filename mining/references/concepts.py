@@ -1,0 +1,131 @@
+"""Concept discovery (skills paper, section 4.1): a list of nouns, and where training questions mention them."""
+
+import json
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from compvqa.mining.references.author_references import author_mentions
+from compvqa.mining.references.spacy_models import DEFAULT_MODEL, load_tagger
+from compvqa.mining.step import Mine, MiningSettings, MiningStep
+from compvqa.sources.cache import Artefact, build_once, digest
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
+from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
+from compvqa.sources.io.files import locate, read_lines
+from compvqa.sources.language.concept_words import ConceptMatcher, plurals, singular, words_of
+from compvqa.sources.language.content_words import UNGROUNDABLE
+from compvqa.sources.progress import progress
+from compvqa.sources.questions.skills import implies_absence
+from compvqa.sources.settings import Text
+from compvqa.sources.shards import run_shards
+
+_SHARD_SIZE = 20_000
+Found = tuple[int, int, bool, list[tuple[int, int]]]  # row, concept, present, spans
+
+
+class ConceptSettings(MiningSettings):
+    source: Literal["spacy", "file", "authors"] = "spacy"
+    model: Text = DEFAULT_MODEL
+    size: PositiveInt = 400  # the commonest nouns, before the ungroundable ones go
+    exclude: list[str] = []  # beside the built-in ungroundable nouns
+    file: Text = "concepts.txt"  # one concept per line
+
+
+class Concepts(MiningStep):
+    """Writes what `sources.mentions.Mentions` reads."""
+
+    settings_type = ConceptSettings
+    settings: ConceptSettings
+
+    def fetch(self, root: Path) -> None:
+        if self.settings.source == "spacy":
+            load_tagger(self.settings.model)
+
+    def check(self, corpus: Corpus) -> None:
+        if self.settings.source == "file":
+            self._listed(corpus)
+        if self.settings.source == "authors" and not corpus.settings.author_labels:
+            raise UserError("mining.concepts.source=authors needs data.author_labels=true.")
+
+    def build(self, mine: Mine) -> Artefact:
+        corpus = mine.corpus
+        key: dict[str, Any] = {"questions": corpus.train.artefact.fingerprint}
+        if self.settings.source == "authors":
+            names: list[str] = []
+            found = author_mentions(corpus, names)
+            return build_once("concepts", {**key, "source": "authors"}, lambda f: _write(f, found, names, None))
+        common = self._listed(corpus) if self.settings.source == "file" else self._discovered(corpus)
+        held_out = corpus.holdout.rule.concepts if corpus.holdout else ()
+        names = list(dict.fromkeys([*common, *held_out]))
+        unlabelled = corpus.holdout.train_rows.tolist() if corpus.holdout else []
+        key |= {"concepts": names, "common": len(common), "unlabelled": digest(unlabelled)}
+        return build_once(
+            "concepts", key, lambda f: _write(f, _find(corpus, names, set(unlabelled)), names, len(common))
+        )
+
+    def _listed(self, corpus: Corpus) -> list[str]:
+        lines = read_lines(locate(self.settings.file, corpus.root, "mining.concepts.file"))
+        return _without_plurals(filter(None, (" ".join(words_of(line)) for line in lines)))
+
+    def _discovered(self, corpus: Corpus) -> list[str]:
+        texts, text_of_row = corpus.train.distinct_texts()
+        uses, tagger = np.bincount(text_of_row).tolist(), cache(lambda: load_tagger(self.settings.model))
+
+        def write(index: int, file: BinaryIO) -> None:
+            span, nouns = slice(index * _SHARD_SIZE, (index + 1) * _SHARD_SIZE), Counter[str]()
+            parsed = progress(tagger().pipe(texts[span]), "tagging nouns", total=len(texts[span]), leave=False)
+            for tokens, count in zip(parsed, uses[span], strict=True):
+                for lemma in (token.lemma_.lower() for token in tokens if token.pos_ == "NOUN" and token.is_alpha):
+                    nouns[singular(lemma)] += count
+            file.write(json.dumps(nouns).encode())
+
+        key = {"texts": texts_fingerprint(texts), "uses": digest(uses), "model": model_fingerprint(self.settings.model)}
+        nouns = Counter[str]()
+        for path in run_shards("noun_counts", key, math.ceil(len(texts) / _SHARD_SIZE), ".json", write):
+            nouns.update(json.loads(path.read_bytes()))
+        commonest = sorted(nouns, key=lambda noun: (-nouns[noun], noun))[: self.settings.size]
+        excluded = {*UNGROUNDABLE.split(), *self.settings.exclude}
+        return [noun for noun in _without_plurals(commonest) if noun not in excluded and len(noun) > 1]
+
+
+def _without_plurals(nouns: Iterable[str]) -> list[str]:
+    listed = list(dict.fromkeys(map(singular, nouns)))
+    covered = {form for noun in listed for form in plurals(noun)}
+    return [noun for noun in listed if noun not in covered]
+
+
+def _find(corpus: Corpus, names: list[str], unlabelled: set[int]) -> Iterator[Found]:
+    matcher, table = ConceptMatcher(names), corpus.train
+    rows = enumerate(zip(table.stream("text"), table.stream("main_answer"), strict=True))
+    for row, (text, answer) in progress(rows, "finding concepts", total=len(table)):
+        spans = defaultdict(list)
+        for mention in matcher.mentions(text):
+            spans[mention.concept].append((mention.start, mention.end))
+        present = row in unlabelled or not implies_absence(text, answer)  # a held-out answer is never read
+        yield from ((row, concept, present, places) for concept, places in spans.items())
+
+
+def _write(folder: Path, found: Iterable[Found], names: list[str], common: int | None) -> dict[str, Any]:
+    facts, spans, first_span = array("i"), array("i"), array("q", [0])
+    for row, concept, present, places in found:
+        facts.extend((row, concept, present))
+        spans.extend(edge for place in places for edge in place)
+        first_span.append(len(spans) // 2)
+    if not facts:
+        raise UserError("No training question mentions any concept. See mining.concepts.")
+    row, concept, present = np.array(facts).reshape(-1, 3).T
+    arrays = {"row": row, "concept": concept, "present": present.astype(bool), "first_span": np.array(first_span)}
+    for name, values in {**arrays, "spans": np.array(spans).reshape(-1, 2)}.items():
+        np.save(folder / f"{name}.npy", np.ascontiguousarray(values))
+    absent = len(row) - int(present.sum())
+    summary = f"Concepts: {len(names)}, with {len(row)} mentions; {absent} dropped as probably not in the image."
+    common = len(names) if common is None else common
+    return {"concepts": names, "common": common, "mentions": len(row), "absent": absent, "summary": summary}

@@ -1,0 +1,55 @@
+"""Image support sets (SUPS, section 3.2): each training image's M_v nearest other training images."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import PositiveInt
+
+from compvqa.mining.encoders.image_encoders import ImageEncoderSettings, ImageVectors
+from compvqa.mining.encoders.neighbours import nearest_others, unit_vectors
+from compvqa.mining.step import Mine, MiningSettings, MiningStep
+from compvqa.sources.cache import Artefact, build_once
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
+
+
+class ImageSupportSettings(MiningSettings):
+    encoder: ImageEncoderSettings = ImageEncoderSettings()
+    size: PositiveInt = 128  # M_v
+
+
+class ImageSupports(MiningStep):
+    """Writes `supports` [training images, M_v], as indices into the training table's `image_ids`."""
+
+    settings_type = ImageSupportSettings
+    settings: ImageSupportSettings
+
+    @property
+    def _vectors(self) -> ImageVectors:
+        return ImageVectors(self.settings.encoder, "mining.image_supports.encoder")
+
+    def reads_photos(self) -> bool:
+        return self._vectors.reads_photos
+
+    def fetch(self, root: Path) -> None:
+        self._vectors.fetch()
+
+    def check(self, corpus: Corpus) -> None:
+        if len(corpus.train.image_ids) < 2:
+            raise UserError("Image supports need at least two training images.")
+        self._vectors.photo_paths(corpus)
+
+    def build(self, mine: Mine) -> Artefact:
+        images = len(mine.corpus.train.image_ids)
+        size = min(self.settings.size, images - 1)
+        identity = self._vectors.identity(mine.corpus)
+        shards = self._vectors.shards(mine.corpus, identity, mine.device)
+
+        def write(folder: Path) -> dict[str, Any]:
+            np.save(folder / "supports.npy", nearest_others(unit_vectors(shards, mine.device), size))
+            source = self.settings.encoder.label
+            summary = f"Image supports by {source}: the {size} nearest of {images} training images."
+            return {"source": source, "images": images, "size": size, "summary": summary}
+
+        return build_once("image_supports", {**identity, "size": size}, write)

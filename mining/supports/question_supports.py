@@ -1,0 +1,141 @@
+"""Question support sets (SUPS, section 3.2): paraphrases, filtered, then refilled to M_q."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, PositiveInt
+
+from compvqa.mining.step import Mine, MiningSettings, MiningStep
+from compvqa.mining.supports.paraphrase_filters import FILTERS, FilterSettings, first_fault
+from compvqa.mining.supports.translation import Translator, TranslatorSettings, back_translate
+from compvqa.sources.cache import Artefact, build_once
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.fingerprints import sha256
+from compvqa.sources.io.files import locate
+from compvqa.sources.io.packed_texts import TextWriter
+from compvqa.sources.progress import progress
+from compvqa.sources.questions.paraphrases import read_paraphrases
+from compvqa.sources.settings import Text
+
+
+class QuestionSupportSettings(MiningSettings):
+    source: Literal["translator", "file"] = "translator"
+    translator: TranslatorSettings = TranslatorSettings()
+    file: Text = "paraphrases.jsonl"
+    max_missing: float = Field(0.1, ge=0, le=1)  # the share of questions that the file may lack
+    size: PositiveInt = 24  # M_q
+    filters: FilterSettings = FilterSettings()
+
+
+class QuestionSupports(MiningStep):
+    """Writes `texts`, `supports` [distinct questions, M_q] into them, and `text_of_row` [rows]."""
+
+    settings_type = QuestionSupportSettings
+    settings: QuestionSupportSettings
+
+    def fetch(self, root: Path) -> None:
+        if self.settings.source == "translator":
+            _ = Translator(self.settings.translator).loaded
+
+    def check(self, corpus: Corpus) -> None:
+        if self.settings.source == "file":
+            self._file(corpus)
+
+    def build(self, mine: Mine) -> Artefact:
+        settings, table = self.settings, mine.corpus.train
+        texts, text_of_row = table.distinct_texts()
+        source: dict[str, Any]
+        if settings.source == "file":
+            paths = [self._file(mine.corpus)]
+            source = {"file": sha256(paths[0]), "max_missing": settings.max_missing}
+            label = f"the file {paths[0].name}"
+        else:
+            paths = back_translate(texts, settings.translator, mine.device)
+            source = {"translator": settings.translator.identity()}
+            label = f"{settings.translator.model} through {len(settings.translator.languages)} languages"
+            if settings.translator.engine == "ctranslate2":
+                label += f", on CTranslate2 in {settings.translator.quantisation}"
+
+        def write(folder: Path) -> dict[str, Any]:
+            np.save(folder / "text_of_row.npy", text_of_row)
+            report = self._write_sets(folder, texts, (record for path in paths for record in read_paraphrases(path)))
+            return {"source": label, **report, "summary": _summary(label, report)}
+
+        key = {
+            "questions": table.artefact.fingerprint,
+            **source,
+            **settings.model_dump(include={"size", "filters"}),
+        }
+        return build_once("question_supports", key, write)
+
+    def _file(self, corpus: Corpus) -> Path:
+        return locate(self.settings.file, corpus.root, "mining.question_supports.file")
+
+    def _write_sets(
+        self, folder: Path, texts: list[str], records: Iterable[tuple[str, str, list[str]]]
+    ) -> dict[str, Any]:
+        size, counts = self.settings.size, Counter[str]()
+        supports = np.lib.format.open_memmap(folder / "supports.npy", "w+", np.int32, (len(texts), size))
+        with TextWriter(folder) as writer:
+            for index, candidates in self._candidates(texts, records, counts):
+                original, kept = texts[index], []
+                for candidate in candidates:
+                    fault = first_fault(original, candidate, self.settings.filters)
+                    counts[fault or "kept"] += 1
+                    kept += [] if fault else [candidate]
+                counts["only_themselves"] += all(text == original for text in kept)
+                places = {text: writer.add(text) for text in dict.fromkeys(kept or [original])}
+                supports[index] = refill([places[text] for text in kept or [original]], size, seed=index)
+        supports.flush()
+        return {
+            "questions": len(texts),
+            "candidates": sum(counts[name] for name in ("kept", *FILTERS)),
+            "dropped": {name: counts[name] for name in FILTERS},
+            **{name: counts[name] for name in ("kept", "only_themselves", "not_in_source")},
+        }
+
+    def _candidates(
+        self, texts: list[str], records: Iterable[tuple[str, str, list[str]]], counts: Counter[str]
+    ) -> Iterator[tuple[int, list[str]]]:
+        """Each distinct question's index, once, with its candidates."""
+        waiting: dict[str, list[int]] = {}  # spacing is ignored in matching
+        for index, text in enumerate(texts):
+            waiting.setdefault(" ".join(text.split()), []).append(index)
+        done: dict[str, int] = {}
+        for place, question, candidates in progress(records, "filtering paraphrases", total=len(texts)):
+            question = " ".join(question.split())
+            if question in waiting:
+                done[question] = hash(tuple(candidates))
+                tidy = [" ".join(candidate.split()) for candidate in candidates]
+                yield from ((index, tidy) for index in waiting.pop(question))
+            elif question in done and done[question] != hash(tuple(candidates)) and self.settings.source == "file":
+                raise UserError(f"{place}: {question!r} was listed before, with other paraphrases. Merge them.")
+        if len(waiting) > self.settings.max_missing * len(texts):
+            raise UserError(
+                f"{self.settings.file} lacks {len(waiting)} of {len(texts)} training questions "
+                f"({some_of(map(repr, waiting), 3)}). Is it for other data? To let them support only themselves, "
+                "raise mining.question_supports.max_missing."
+            )
+        counts["not_in_source"] = len(waiting)
+        yield from ((index, []) for indices in waiting.values() for index in indices)
+
+
+def refill(members: list[int], size: int, seed: int) -> np.ndarray:
+    """Exactly `size` entries: all members and random copies of them, or a sample if there are too many."""
+    rng = np.random.default_rng(seed)
+    if len(members) >= size:
+        return rng.choice(members, size, replace=False)
+    return np.concatenate([members, rng.choice(members, size - len(members))])
+
+
+def _summary(source: str, report: dict[str, Any]) -> str:
+    dropped = ", ".join(f"{count} for {name}" for name, count in report["dropped"].items())
+    absent = f" ({report['not_in_source']} are not in the file)" if report["not_in_source"] else ""
+    return (
+        f"Question supports from {source}: kept {report['kept']} of {report['candidates']}, dropped {dropped}. "
+        f"{report['only_themselves']} of {report['questions']} distinct questions have only themselves{absent}."
+    )

@@ -1,0 +1,122 @@
+"""Back-translation of distinct questions, in shards that survive interruption and spread over processes."""
+
+import json
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+from pydantic import Field, PositiveInt, model_validator
+
+from compvqa.mining.supports.fast_translation import generate_converted, load_converted
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
+from compvqa.sources.io.hub import loading_model
+from compvqa.sources.progress import progress
+from compvqa.sources.settings import Settings, Text
+from compvqa.sources.shards import run_shards
+
+# The languages of the original mBART, less English: exactly the 24 that the SUPS paper counts.
+_MBART_LANGUAGES = """
+    ar_AR cs_CZ de_DE es_XX et_EE fi_FI fr_XX gu_IN hi_IN it_IT ja_XX kk_KZ
+    ko_KR lt_LT lv_LV my_MM ne_NP nl_XX ro_RO ru_RU si_LK tr_TR vi_VN zh_CN
+"""
+
+
+class TranslatorSettings(Settings):
+    model: Text = "facebook/mbart-large-50-many-to-many-mmt"
+    english: str = "en_XX"
+    languages: list[str] = Field(_MBART_LANGUAGES.split(), min_length=1)
+    prompt: str | None = None  # for models without language codes, with {source}, {target} and {text}
+    engine: Literal["transformers", "ctranslate2"] = "transformers"
+    quantisation: Literal["int8", "float16", "float32"] = "int8"  # for ctranslate2
+    beams: PositiveInt = 5
+    max_tokens: PositiveInt = 64
+    batch_size: PositiveInt = 64
+    shard_size: PositiveInt = 1024  # questions
+
+    @model_validator(mode="after")
+    def _prompt_has_text(self) -> "TranslatorSettings":
+        try:
+            if self.prompt is not None and "\0" not in self.prompt.format(source="", target="", text="\0"):
+                raise KeyError("text")
+        except (KeyError, IndexError) as error:
+            raise ValueError("prompt must hold {text}, and may hold {source} and {target}") from error
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """What decides the translations."""
+        unused = {"batch_size", "shard_size"} | ({"quantisation"} if self.engine == "transformers" else set())
+        return self.model_dump(exclude=unused) | {"model": model_fingerprint(self.model)}
+
+
+class Translator:
+    def __init__(self, settings: TranslatorSettings, device: str = "cpu") -> None:
+        self._settings, self._device = settings, device
+
+    @cached_property
+    def loaded(self) -> tuple[Any, Any]:
+        """The tokeniser and the model."""
+        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+        settings = self._settings
+        with loading_model(settings.model, "mining.question_supports.translator.model"):
+            tokenizer = AutoTokenizer.from_pretrained(settings.model)
+            if settings.engine == "ctranslate2":
+                model = load_converted(settings.model, settings.quantisation, self._device)
+            else:
+                model = AutoModelForSeq2SeqLM.from_pretrained(settings.model).to(self._device).eval()
+        codes = [] if settings.prompt else [settings.english, *settings.languages]
+        if unknown := [code for code in codes if tokenizer.convert_tokens_to_ids(code) == tokenizer.unk_token_id]:
+            raise UserError(
+                f"{settings.model} has no language code {some_of(unknown)}. Under "
+                "mining.question_supports.translator, correct `languages`, or set `prompt` for a model without codes."
+            )
+        return tokenizer, model
+
+    def translate(self, texts: Sequence[str], source: str, target: str) -> list[str]:
+        settings, (tokenizer, model) = self._settings, self.loaded
+        if settings.prompt:
+            texts = [settings.prompt.format(source=source, target=target, text=text) for text in texts]
+        else:
+            tokenizer.src_lang = source
+        first_token = None if settings.prompt else target
+        generate = generate_converted if settings.engine == "ctranslate2" else _generate
+        results = [""] * len(texts)
+        by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+        for start in range(0, len(texts), settings.batch_size):
+            indices = by_length[start : start + settings.batch_size]
+            batch = [texts[index] for index in indices]
+            outputs = generate(tokenizer, model, batch, first_token, settings.beams, settings.max_tokens)
+            for index, text in zip(indices, tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True):
+                results[index] = text.strip()
+        return results
+
+    def round_trips(self, texts: Sequence[str]) -> list[list[str]]:
+        """For each text, its way back from each language."""
+        english = self._settings.english
+        trips = [
+            self.translate(self.translate(texts, english, language), language, english)
+            for language in progress(self._settings.languages, "languages", leave=False)
+        ]
+        return [list(versions) for versions in zip(*trips, strict=True)]
+
+
+def _generate(tokenizer: Any, model: Any, texts: list[str], first_token: str | None, beams: int, limit: int) -> Any:
+    forced = {"forced_bos_token_id": tokenizer.convert_tokens_to_ids(first_token)} if first_token else {}
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(model.device)
+    return model.generate(**inputs, num_beams=beams, do_sample=False, max_length=limit, **forced)
+
+
+def back_translate(texts: Sequence[str], settings: TranslatorSettings, device: str) -> list[Path]:
+    """Paraphrase files that cover `texts`, unfiltered, so that new thresholds need no new translation."""
+    translator, size = Translator(settings, device), settings.shard_size
+
+    def write(index: int, file: BinaryIO) -> None:
+        shard = texts[index * size : (index + 1) * size]
+        for text, versions in zip(shard, translator.round_trips(shard), strict=True):
+            file.write(json.dumps({"question": text, "paraphrases": versions}).encode() + b"\n")
+
+    key = {"texts": texts_fingerprint(texts), "translator": settings.identity(), "shard_size": size}
+    return run_shards("translations", key, math.ceil(len(texts) / size), ".jsonl", write)

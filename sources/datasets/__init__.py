@@ -1,0 +1,1 @@
+"""One file or folder per data set, and the interface that they implement."""

@@ -1,0 +1,167 @@
+"""Where the published data sets are, and how a data root is filled from there."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from compvqa.sources.atomic import write_text
+from compvqa.sources.datasets.layouts import LAYOUTS
+from compvqa.sources.errors import UserError, suggestion
+from compvqa.sources.fingerprints import CHECKSUMS, listed_checksums, verified_sha256
+from compvqa.sources.io.download import (
+    check_free_space,
+    download,
+    partial_path,
+    readable_size,
+    remote_size,
+    unpack,
+)
+from compvqa.sources.io.files import find_file
+from compvqa.sources.progress import notice
+
+_GQA = "https://downloads.cs.stanford.edu/nlp/data/gqa/"
+_LXMERT = "https://nlp.cs.unc.edu/data/lxmert_data/"
+_VQA = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/"
+_CP = "https://computing.ece.vt.edu/~aish/vqacp/"
+_COCO = "http://images.cocodataset.org/zips/"
+_QUESTIONS, _ANNOTATIONS = "v2_OpenEnded_mscoco_{}_questions.json", "v2_mscoco_{}_annotations.json"
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A published file, usually a zip.
+
+    Attributes:
+        part: questions, features or photos.
+        gives: a file or folder whose presence shows that the user already has the content.
+        growth: unpacked size over packed size, estimated; 0 for an archive that is read as it is.
+    """
+
+    url: str
+    part: str
+    gives: str
+    growth: float = 0
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+CATALOGUE = {
+    "gqa": (
+        Archive(_GQA + "questions1.2.zip", "questions", "train_balanced_questions.json", growth=13),
+        Archive(_LXMERT + "vg_gqa_imgfeat/gqa_testdev_obj36.zip", "features", "gqa_testdev_obj36.tsv"),
+        Archive(_LXMERT + "vg_gqa_imgfeat/vg_gqa_obj36.zip", "features", "vg_gqa_obj36.tsv"),
+        Archive(_GQA + "images.zip", "photos", "images", growth=1.05),
+    ),
+    "vqa2": (
+        Archive(_VQA + "v2_Questions_Train_mscoco.zip", "questions", _QUESTIONS.format("train2014"), growth=7),
+        Archive(_VQA + "v2_Questions_Val_mscoco.zip", "questions", _QUESTIONS.format("val2014"), growth=7),
+        Archive(_VQA + "v2_Annotations_Train_mscoco.zip", "questions", _ANNOTATIONS.format("train2014"), growth=17),
+        Archive(_VQA + "v2_Annotations_Val_mscoco.zip", "questions", _ANNOTATIONS.format("val2014"), growth=17),
+        Archive(_LXMERT + "mscoco_imgfeat/train2014_obj36.zip", "features", "train2014_obj36.tsv"),
+        Archive(_LXMERT + "mscoco_imgfeat/val2014_obj36.zip", "features", "val2014_obj36.tsv"),
+        Archive(_COCO + "train2014.zip", "photos", "train2014", growth=1.05),
+        Archive(_COCO + "val2014.zip", "photos", "val2014", growth=1.05),
+    ),
+}
+CATALOGUE["vqacp2"] = (
+    *(Archive(_CP + name, "questions", name) for ways in LAYOUTS["vqacp2"].splits.values() for name in ways[0]),
+    *(archive for archive in CATALOGUE["vqa2"] if archive.part != "questions"),
+)
+
+_DRIVE = "https://drive.google.com/file/d/"
+# Files that only a browser can fetch, by the start of their names.
+_MANUAL = {
+    "train2014_scr": _DRIVE + "1j6xejSs_zcCcq1HJHalk-lxMfbtHCzg5",
+    "val2014_sc": _DRIVE + "1WS6SOxmgzUxADmHXxlGzVc2KYjGf2Nzw",
+    "VG_": "https://pan.baidu.com/s/1QCOtSxJGQA01DnhUg7FFtQ",
+}
+
+
+def manual_sources(name: str, root: Path) -> str:
+    link = next(link for start, link in _MANUAL.items() if name.startswith(start))
+    return f"{name}: get it with a browser from {link} and put it at {root / name}"
+
+
+def download_remedy(name: str, root: Path) -> str:
+    """The sentence that tells a user how to fill `root`."""
+    if name not in CATALOGUE:
+        return "Check data.root and data.files."
+    if root == Path("data", name):
+        return f"Run `make data NAME={name}` (or `compvqa data {name}`), or set data.root to your copy."
+    return f'Run `make data NAME={name} ARGS="data.root={root}"`, or set data.root to your copy.'
+
+
+def fetch_data_set(name: str, root: Path, parts: list[str] | None = None, mirror: str | None = None) -> None:
+    """Download and unpack whatever `root` lacks, after saying the size and checking the disk.
+
+    Args:
+        parts: which of questions, features and photos; None for all.
+        mirror: a base URL that serves the same archives by file name.
+    """
+    if name not in CATALOGUE:
+        raise UserError(f"Unknown data set '{name}'. {suggestion(name, CATALOGUE)}")
+    archives = [archive for archive in CATALOGUE[name] if parts is None or archive.part in parts]
+    missing = [archive for archive in archives if not _is_present(archive, root)]
+    if not missing:
+        notice(f"{root} already holds {name}.")
+        return
+    urls = {archive: f"{mirror.rstrip('/')}/{archive.name}" if mirror else archive.url for archive in missing}
+    _announce(urls, root)
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / ".download.lock"):
+        for archive, url in urls.items():
+            if not _is_present(archive, root):
+                _fetch(archive, url, root)
+    notice(f"{root} is ready.")
+
+
+def download_unfinished(name: str, root: Path, part: str) -> bool:
+    archives = (archive for archive in CATALOGUE.get(name, ()) if archive.part == part)
+    return any(_unpacking_marker(a, root).exists() or partial_path(root / a.name).exists() for a in archives)
+
+
+def _is_present(archive: Archive, root: Path) -> bool:
+    if _unpacking_marker(archive, root).exists():
+        return False
+    return (root / archive.gives).is_dir() or find_file(root, archive.gives) is not None
+
+
+def _unpacking_marker(archive: Archive, root: Path) -> Path:
+    return root / f".{archive.name}.unpacking"
+
+
+def _announce(urls: dict[Archive, str], root: Path) -> None:
+    to_fetch = to_unpack = 0.0
+    for archive, url in urls.items():
+        path = root / archive.name
+        size = path.stat().st_size if path.exists() else remote_size(url, path)
+        have = next((file.stat().st_size for file in (path, partial_path(path)) if file.exists()), 0)
+        notice(f"{archive.name}: {readable_size(size) if size else 'size unknown'} ({archive.part})")
+        to_fetch += max((size or 0) - have, 0)
+        if not _unpacking_marker(archive, root).exists():  # `unpack` checks the exact remainder itself
+            to_unpack += (size or 0) * archive.growth
+    notice(f"To download into {root}: {readable_size(to_fetch)}; to unpack: about {readable_size(to_unpack)}.")
+    check_free_space(root, int(to_fetch + to_unpack), "The download")
+
+
+def _fetch(archive: Archive, url: str, root: Path) -> None:
+    path = root / archive.name
+    fetched = not path.exists()
+    if fetched:
+        download(url, path)
+        if path.suffix == ".zip" and not zipfile.is_zipfile(path):
+            path.unlink()
+            raise UserError(f"{url} did not give a zip file. Get it another way and put it at {path}.")
+    hashes = {archive.name: verified_sha256(path)}
+    if archive.growth:
+        _unpacking_marker(archive, root).touch()
+        hashes |= unpack(path, root)
+    hashes = listed_checksums(root) | hashes
+    write_text(root / CHECKSUMS, "".join(f"{value}  {name}\n" for name, value in hashes.items()))
+    _unpacking_marker(archive, root).unlink(missing_ok=True)
+    if archive.growth and fetched:  # an archive that the user put there is theirs to delete
+        path.unlink()

@@ -1,0 +1,67 @@
+"""Reads GQA's official question files, and LXMERT's rewrite of them."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from compvqa.sources.errors import UserError
+from compvqa.sources.io.json_records import json_objects
+from compvqa.sources.questions.question import Question, image_key, question_id, text_field
+
+_NOT_A_REASONING_STEP = ("exist", "query: name", "choose name")
+
+
+def read_gqa(paths: Iterable[Path]) -> Iterator[Question]:
+    """Stream the questions of one split, which may come in several chunks."""
+    for path in paths:
+        for place, key, record in json_objects(path):
+            question = Question(
+                id=question_id(record, place) if key is None else key,
+                image_id=image_key(text_field(record, place, "imageId", "img_id", "image_id")),
+                text=text_field(record, place, "question", "sent"),
+            )
+            try:
+                _add_answer(question, record, place)
+                _add_annotations(question, record)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise UserError(f"{place} does not follow GQA's schema ({error!r}).") from error
+            yield question
+
+
+def read_choices(paths: Iterable[Path]) -> dict[str, Any]:
+    """Question id to its `valid` and `plausible` answers."""
+    return {str(key): record for path in paths for _, key, record in json_objects(path)}
+
+
+def _add_answer(question: Question, record: dict[str, Any], place: str) -> None:
+    if record.get("answer") is not None:
+        answer = text_field(record, place, "answer")
+    elif label := record.get("label"):
+        if len(label) > 1:
+            raise UserError(f"{place} has {len(label)} answers, and a GQA question has one. Is this VQA?")
+        (answer,) = label.keys()
+    else:
+        return
+    question.answers, question.main_answer = [answer], answer
+    question.targets, question.target_scores = [answer], [1.0]
+
+
+def _add_annotations(question: Question, record: dict[str, Any]) -> None:
+    balanced = record.get("isBalanced")
+    question.balanced = balanced is None or {"true": True, "false": False}[str(balanced).lower()]
+    question.group = (record.get("groups") or {}).get("global")
+    types = record.get("types") or {}
+    question.structural, question.semantic = types.get("structural"), types.get("semantic")
+    question.detailed = types.get("detailed")
+    if (entailed := record.get("entailed")) is not None:
+        if not isinstance(entailed, list):
+            raise TypeError("'entailed' should be a list")
+        question.entailed = [str(other) for other in entailed]
+    if (steps := record.get("semantic")) is not None:
+        texts = (f"{step['operation']}: {step['argument']}" for step in steps)
+        question.steps = sum(not any(part in text for part in _NOT_A_REASONING_STEP) for text in texts)
+    annotations = record.get("annotations") or {}
+    pointers = annotations.get("question") or {}
+    question.pointer_words = list(pointers)
+    question.pointer_objects = [str(target) for target in pointers.values()]
+    question.answer_objects = [str(target) for target in (annotations.get("fullAnswer") or {}).values()]

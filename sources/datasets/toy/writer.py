@@ -1,0 +1,128 @@
+"""Writes the toy world as a GQA or VQA v2 data root."""
+
+import json
+from base64 import b64encode
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compvqa.sources.atomic import write_json, write_text
+from compvqa.sources.cache import build_once
+from compvqa.sources.datasets.layouts import LAYOUTS, REDRAWN_FEATURES, REDRAWN_PHOTOS
+from compvqa.sources.datasets.toy import lexicon
+from compvqa.sources.datasets.toy.questions import ToyQuestion, ask, gqa_record, vqa_records, with_referent
+from compvqa.sources.datasets.toy.scenes import (
+    HEIGHT,
+    WIDTH,
+    Detector,
+    Scene,
+    ToySettings,
+    random_scene,
+    redrawn,
+    render,
+    scene_graph,
+)
+from compvqa.sources.progress import progress
+
+WORLD_VERSION = 3  # part of the cache key: raise it with any change to what is generated
+_COCO_FOLDERS = {"train": "train2014", "val": "val2014", "test": "val2014"}
+
+
+def toy_root(settings: ToySettings, data_set: str) -> Path:
+    key = {"world": WORLD_VERSION, "format": data_set, **settings.model_dump()}
+    return build_once("toy", key, lambda folder: write_toy_world(folder, settings, data_set)).folder
+
+
+def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[str, Any]:
+    """Fill `root` in the official layout of `data_set`; returns the number of questions per split."""
+    sizes = {"train": settings.train_images, "test" if data_set == "vqacp2" else "val": settings.evaluation_images}
+    if data_set == "gqa":
+        sizes["testdev"] = settings.evaluation_images
+    detector = Detector(np.random.default_rng([settings.seed, 0]))
+    splits: dict[str, list[ToyQuestion]] = {}
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / "toy_regions.tsv").open("w") as regions:
+        for number, (split, size) in enumerate(sizes.items(), 1):
+            rng = np.random.default_rng([settings.seed, number])
+            splits[split], graphs, scenes = [], {}, {}
+            for index in progress(range(size), f"drawing the toy world ({split})", unit=" scenes"):
+                scene = random_scene(str(number * 1_000_000 + index), rng)
+                scenes[scene.image_id] = scene
+                splits[split] += ask(scene, rng)
+                graphs[scene.image_id] = scene_graph(scene)
+                print(_tsv_row(scene.image_id, *detector.regions(scene, rng)), file=regions)
+                photo = root / _photo_name(data_set, split, scene.image_id)
+                photo.parent.mkdir(exist_ok=True)
+                render(scene).save(photo, quality=92)
+            write_json(root / f"{split}_sceneGraphs.json", graphs, None)
+
+    paired = splits[list(sizes)[-1]]
+    new_ids = _redraw(root, scenes, paired, detector)
+    substitutions: dict[str, Callable[[ToyQuestion], ToyQuestion | None]] = {
+        "word": lambda q: q.with_synonym("synonym"),
+        "rare_word": lambda q: q.with_synonym("rare_synonym"),
+        "visual_entity": lambda q: replace(q, image_id=new_ids[q.image_id]) if q.subject else None,
+        "referent": lambda q: with_referent(q, scenes[q.image_id]),
+    }
+    for kind, substitute in substitutions.items():
+        pairs = [(question, other) for question in paired if (other := substitute(question))]
+        splits[f"sps_{kind}_a"], splits[f"sps_{kind}_b"] = [a for a, _ in pairs], [b for _, b in pairs]
+    for split, questions in splits.items():
+        _write_questions([root / name for name in LAYOUTS[data_set].alternatives(split)[0]], questions)
+
+    lines = (json.dumps({"question": key, "paraphrases": texts}) for key, texts in lexicon.paraphrases().items())
+    write_text(root / "paraphrases.jsonl", "\n".join(lines) + "\n")
+    write_text(root / "concepts.txt", "\n".join([*lexicon.CATEGORIES, *(c.name for c in lexicon.CONCEPTS)]) + "\n")
+    write_text(root / "vocab.txt", "\n".join(lexicon.vocabulary()) + "\n")
+    return {split: len(questions) for split, questions in splits.items()}
+
+
+def _redraw(root: Path, scenes: dict[str, Scene], questions: list[ToyQuestion], detector: Detector) -> dict[str, str]:
+    """Write both sides' photos and features, and return each image's new id. Untouched objects keep their noise."""
+    subjects, new_ids = {question.subject.id for question in questions if question.subject}, {}
+    (root / REDRAWN_PHOTOS).mkdir(exist_ok=True)
+    with (root / REDRAWN_FEATURES).open("w") as regions:
+        for image_id, scene in scenes.items():
+            other = redrawn(scene, subjects, np.random.default_rng([0, int(image_id)]))
+            new_ids[image_id] = other.image_id
+            for side in (scene, other):
+                print(
+                    _tsv_row(side.image_id, *detector.regions(side, np.random.default_rng([1, int(image_id)]))),
+                    file=regions,
+                )
+                render(side).save(root / REDRAWN_PHOTOS / f"{side.image_id}.jpg", quality=92)
+    return new_ids
+
+
+def _tsv_row(image_id: str, features: np.ndarray, boxes: np.ndarray) -> str:
+    arrays = (b64encode(array.tobytes()).decode() for array in (boxes, features))
+    return "\t".join([image_id, str(WIDTH), str(HEIGHT), str(len(boxes)), *arrays])
+
+
+def _photo_name(data_set: str, split: str, image_id: str) -> str:
+    if data_set == "gqa":
+        return f"images/{image_id}.jpg"
+    return f"{_COCO_FOLDERS[split]}/COCO_{_COCO_FOLDERS[split]}_{int(image_id):012d}.jpg"
+
+
+def _write_questions(paths: list[Path], questions: list[ToyQuestion]) -> None:
+    if len(paths) == 1:
+        write_json(paths[0], {question.id: gqa_record(question) for question in questions}, None)
+        return
+    records = [vqa_records(question) for question in questions]
+    if paths[0].name.startswith("vqacp"):  # bare lists
+        write_json(paths[0], [asked for asked, _ in records], None)
+        write_json(paths[1], [annotation for _, annotation in records], None)
+        return
+    header = {
+        "info": {"description": "compvqa's toy world: synthetic data"},
+        "license": {"name": "Apache-2.0"},
+        "task_type": "Open-Ended",
+        "data_type": "mscoco",
+        "data_subtype": "toy",
+    }
+    write_json(paths[0], {**header, "questions": [asked for asked, _ in records]}, None)
+    write_json(paths[1], {**header, "annotations": [annotation for _, annotation in records]}, None)

@@ -1,0 +1,101 @@
+"""Reads VQA v2's official questions and annotations, Visual Genome's extras, and LXMERT's rewrite."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.io.json_records import json_objects
+from compvqa.sources.questions.question import Question, image_key, question_id, text_field
+from compvqa.sources.questions.vqa_text import MIN_ANNOTATORS, normalised, trimmed
+
+VISUAL_GENOME_FILES = ("VG_questions.json", "VG_annotations.json")
+_TARGET_BY_COUNT = (0.0, 0.3, 0.6, 0.9, 1.0)
+
+
+def read_vqa(paths: Iterable[Path]) -> Iterator[Question]:
+    """Join question and annotation files by id. They may come in any order."""
+    paths = list(paths)
+    questions, asked, annotated = _read(paths)
+    if lone := annotated - asked:
+        raise UserError(f"{some_of(paths)}: {len(lone)} annotations have no question ({some_of(sorted(lone))}).")
+    if annotated and (lone := asked - annotated):
+        raise UserError(f"{some_of(paths)}: {len(lone)} questions have no annotation ({some_of(sorted(lone))}).")
+    return iter(questions.values())
+
+
+def read_vqa_truth(paths: Iterable[Path]) -> Iterator[Question]:
+    """For scoring, which needs annotations but no question text."""
+    questions, _, annotated = _read(paths)
+    return (question for question in questions.values() if question.id in annotated or not annotated)
+
+
+def is_visual_genome(path: Path) -> bool:
+    return path.name.partition(".")[0] in (name.partition(".")[0] for name in VISUAL_GENOME_FILES)
+
+
+def is_vqa_file(path: Path) -> bool:
+    first = next(json_objects(path, within=("annotations", "questions")), None)
+    return first is not None and (
+        "answers" in first[2] or ({"question_id", "image_id"} <= first[2].keys() and "answer" not in first[2])
+    )
+
+
+def _read(paths: Iterable[Path]) -> tuple[dict[str, Question], set[str], set[str]]:
+    questions: dict[str, Question] = {}
+    asked: set[str] = set()
+    annotated: set[str] = set()
+    for path in paths:
+        prefix = "vg-" if is_visual_genome(path) else ""  # nothing keeps its ids apart from VQA's
+        for place, _, record in json_objects(path, within=("annotations", "questions")):
+            key = prefix + question_id(record, place)
+            has_image = "image_id" in record or "img_id" in record
+            image = image_key(text_field(record, place, "image_id", "img_id")) if has_image else ""
+            question = questions.setdefault(key, Question(key, image, ""))
+            if image and question.image_id and image != question.image_id:
+                raise UserError(f"{place}: question {key} is about image {question.image_id} in another file.")
+            question.image_id = question.image_id or image
+            if "question" in record or "sent" in record:
+                _mark(key, asked, place)
+                question.text = text_field(record, place, "question", "sent")
+            if record.get("answers") is not None or record.get("label") is not None:
+                _mark(key, annotated, place)
+                add_answers(question, record, place)
+            if record.get("rephrasing_of") is not None:
+                question.rephrasing_of = text_field(record, place, "rephrasing_of")
+    return questions, asked, annotated
+
+
+def _mark(key: str, seen: set[str], place: str) -> None:
+    if key in seen:
+        raise UserError(f"{place}: question {key} occurs twice.")
+    seen.add(key)
+
+
+def add_answers(question: Question, record: dict[str, Any], place: str) -> None:
+    question.question_type, question.answer_type = record.get("question_type"), record.get("answer_type")
+    if (answers := record.get("answers")) is None:  # LXMERT's files keep only the soft targets
+        label = record["label"]
+        if not isinstance(label, dict) or not all(isinstance(score, int | float) for score in label.values()):
+            raise UserError(f"{place}: 'label' should map answers to scores.")
+        question.targets, question.target_scores = list(label), [float(score) for score in label.values()]
+        question.main_answer = max(label, key=label.__getitem__, default="")
+        return
+    if not isinstance(answers, list) or not answers:
+        raise UserError(f"{place}: 'answers' should be a list of one or more answers.")
+    entries = (entry if isinstance(entry, dict) else {"answer": entry} for entry in answers)
+    question.answers = [sys.intern(text_field(entry, place, "answer")) for entry in entries]
+    counts = Counter(vocabulary_form(answer) for answer in question.answers)
+    question.targets = list(counts)
+    few = len(answers) < MIN_ANNOTATORS
+    question.target_scores = [1.0 if few else _TARGET_BY_COUNT[min(count, 4)] for count in counts.values()]
+    if record.get("multiple_choice_answer") is None:
+        question.main_answer = counts.most_common(1)[0][0]
+    else:
+        question.main_answer = vocabulary_form(text_field(record, place, "multiple_choice_answer"))
+
+
+def vocabulary_form(answer: str) -> str:
+    return normalised(trimmed(answer)).replace(",", "")

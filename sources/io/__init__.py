@@ -1,0 +1,1 @@
+"""Opens users' files, whatever their packing and format, and downloads published ones."""

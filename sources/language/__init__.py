@@ -1,0 +1,1 @@
+"""English words: inflection, content words, GloVe and WordNet."""

@@ -1,0 +1,56 @@
+"""Word vectors from GloVe's text format."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compvqa.sources.cache import build_once
+from compvqa.sources.errors import UserError
+from compvqa.sources.fingerprints import texts_fingerprint, verified_sha256
+from compvqa.sources.io.download import cached_download, is_url
+from compvqa.sources.io.files import bounded_lines, find_file, locate, open_utf8
+from compvqa.sources.io.limits import MAX_LINE_BYTES
+from compvqa.sources.progress import progress
+
+
+def glove_file(name: str, root: Path) -> Path:
+    """A path, or a URL; a copy of the URL's file in the data root is used if there is one."""
+    if not is_url(name):
+        return locate(name, root, "backbone.glove")
+    return find_file(root, name.rpartition("/")[2].removesuffix(".zip") + ".txt") or cached_download(name)
+
+
+def glove_vectors(path: Path, words: Sequence[str], width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Vectors [words, width], and [words] that is True where the file has the word."""
+
+    def write(folder: Path) -> dict[str, Any]:
+        index = {word.encode(): row for row, word in enumerate(words)}
+        vectors, found = np.zeros((len(words), width), np.float32), np.zeros(len(words), bool)
+        with open_utf8(path) as stream:
+            for number, line in enumerate(
+                progress(bounded_lines(stream, path, MAX_LINE_BYTES), f"reading {path.name}", unit=" words"), 1
+            ):
+                word, _, rest = line.partition(b" ")
+                if word in index and not found[index[word]] and (values := _numbers(rest)) is not None:
+                    if len(values) != width:
+                        raise UserError(
+                            f"{path}, line {number} has {len(values)} numbers, but backbone.word_width is {width}."
+                        )
+                    vectors[index[word]], found[index[word]] = values, True
+        np.save(folder / "vectors.npy", vectors)
+        np.save(folder / "found.npy", found)
+        return {"words": len(words), "found": int(found.sum())}
+
+    key = {"file": verified_sha256(path), "words": texts_fingerprint(words), "width": width}
+    artefact = build_once("glove", key, write)
+    return np.array(artefact.array("vectors")), np.array(artefact.array("found"))
+
+
+def _numbers(rest: bytes) -> list[float] | None:
+    """None for one of the 840B file's entries whose "word" holds spaces, such as "at name@domain.com"."""
+    try:
+        return [float(value) for value in rest.split()]
+    except ValueError:
+        return None

@@ -1,0 +1,1 @@
+"""Questions once they are read: their table, answers, skills and hold-outs."""

@@ -1,0 +1,62 @@
+"""The ordered answer vocabulary."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from compvqa.sources.cache import digest
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.io.download import cached_download, is_url
+from compvqa.sources.io.files import locate
+from compvqa.sources.io.json_records import json_records
+from compvqa.sources.questions.question import text_field
+from compvqa.sources.settings import Settings, Text
+
+
+class AnswerSettings(Settings):
+    file: Text | None = None  # a JSON list, by path or URL; without one, the answers are counted
+    digest: Text | None = None  # what `answers_digest` must give for that file
+    splits: list[str] = ["train"]
+    min_count: PositiveInt = 1
+
+
+def answers_digest(answers: Sequence[str]) -> str:
+    return digest(list(answers))
+
+
+def count_answers(answers: Iterable[str | None], min_count: int) -> list[str]:
+    """Answers seen at least `min_count` times, in alphabetical order so that row order plays no part."""
+    counts = Counter(answer for answer in answers if answer is not None)
+    kept = sorted(answer for answer, count in counts.items() if count >= min_count)
+    if not kept:
+        raise UserError(f"No answer occurs {min_count} times. Lower data.answers.min_count.")
+    return kept
+
+
+def read_answer_list(name: str, root: Path, key: str, expected_digest: str | None = None) -> list[str]:
+    """A list of strings, or of `{"ans": ...}` objects as in LXMERT's pre-training list.
+
+    Args:
+        name: a path or a URL, from the setting `key`.
+    """
+    try:
+        path = cached_download(name) if is_url(name) else locate(name, root, key)
+    except UserError as error:
+        raise UserError(f"{error} A local copy can be named with {key}=FILE.") from error
+    answers = []
+    for row, (index, item) in enumerate(json_records(path), 1):
+        if index is not None:
+            raise UserError(f"{path} should be a JSON list of answers, in the order of the model's outputs.")
+        answers.append(text_field(item if isinstance(item, dict) else {"ans": item}, f"{path}, row {row}", "ans"))
+    if repeated := [answer for answer, count in Counter(answers).items() if count > 1]:
+        raise UserError(f"{path} lists answers twice: {some_of(map(repr, repeated))}.")
+    if not answers:
+        raise UserError(f"{path} lists no answers.")
+    if expected_digest and answers_digest(answers) != expected_digest:
+        raise UserError(
+            f"{path} is not the answer list that this experiment expects (digest {answers_digest(answers)}, "
+            f"not {expected_digest}). Weights only work with their own list, in its order."
+        )
+    return answers

@@ -1,0 +1,118 @@
+"""Novel splits: a skill x concept group, or a concept, whose training questions lose their labels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from compvqa.sources.datasets.author_labels import AuthorLabels
+from compvqa.sources.errors import UserError, some_of, suggestion
+from compvqa.sources.language.concept_words import ConceptMatcher, singular, words_of
+from compvqa.sources.questions.skills import ALIASES, SKILLS, answer_fits, matches_template
+from compvqa.sources.questions.table import QuestionTable
+
+PAPER_GROUPS = {
+    "animals": ["giraffe", "zebra", "bird", "sheep", "horse", "elephant", "cow", "dog", "cat"],
+    "vehicles": ["motorcycle", "airplane", "plane", "jet", "bus", "car", "truck", "bike", "bicycle"],
+    "electronics": ["computer", "monitor", "laptop", "phone", "cellphone"],
+    "dishware": ["plate", "bowl"],
+}
+# Table 1, then Table 2. "animal" is the word itself, and "animals" the group.
+PAPER_HOLDOUTS = (
+    *(f"counting:{concepts}" for concepts in ("animal", "animals", "vehicles", "electronics")),
+    *("colour:animal", "colour:dishware", "subcategory:vegetable"),
+    *("lamp", "fruit", "fridge", "surfer", "flag", "skateboarder", "oven", "sheep", "banana", "zebra"),
+)
+MIN_TRAIN, MIN_TEST = 400, 200
+
+
+@dataclass(frozen=True)
+class HoldOutRule:
+    name: str
+    skill: str | None
+    concepts: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, name: str, groups: Mapping[str, Sequence[str]], any_skill: bool = False) -> "HoldOutRule":
+        """From `SKILL:CONCEPT+CONCEPT` or `CONCEPT`, where a concept may be the name of a group."""
+        skill, colon, rest = (part.strip().lower() for part in name.rpartition(":"))
+        skill = ALIASES.get(skill, skill)
+        if colon and skill not in SKILLS and not any_skill:
+            raise ValueError(f"data.holdout names the unknown skill '{skill}'. {suggestion(skill, SKILLS)[:-1]}")
+        groups = {**PAPER_GROUPS, **groups}
+        items = [item.strip() for item in rest.replace(",", "+").split("+")]
+        concepts = [" ".join(words_of(concept)) for item in items for concept in groups.get(item, [item])]
+        if not concepts or not all(concepts):
+            raise ValueError("data.holdout should look like counting:animals, colour:plate+bowl or oven")
+        return cls(name, skill or None, tuple(dict.fromkeys(map(singular, concepts))))
+
+
+@dataclass(frozen=True)
+class HoldOut:
+    """Rows of the training table that lose their labels, and rows of val that make up `novel`."""
+
+    rule: HoldOutRule
+    train_rows: np.ndarray
+    novel_rows: np.ndarray
+
+
+def rows_by_rule(rule: HoldOutRule, table: QuestionTable, check_answers: bool) -> np.ndarray:
+    """Training rows go by wording alone, since reading their answers would let held-out labels in."""
+    matcher = ConceptMatcher(rule.concepts)
+    texts, text_of_row = table.distinct_texts()
+    matching = [
+        any(True for _ in matcher.mentions(text)) and (rule.skill is None or matches_template(rule.skill, text))
+        for text in texts
+    ]
+    rows = np.flatnonzero(np.array(matching)[text_of_row])
+    if check_answers and rule.skill:
+        rows = rows[np.array([answer_fits(rule.skill, a) for a in table.values("main_answer", rows)], bool)]
+    return rows
+
+
+def rows_by_authors(rule: HoldOutRule, labels: AuthorLabels) -> np.ndarray:
+    skills = [ALIASES.get(skill, skill) for skill in labels.skills]
+    if rule.skill and rule.skill not in skills:
+        raise UserError(f"{labels.path} has no skill '{rule.skill}'. It has: {some_of(sorted(set(skills)), 20)}.")
+    named = [any(singular(name) in rule.concepts for name in names) for names in labels.concepts]
+    return np.flatnonzero([match and rule.skill in (None, skill) for match, skill in zip(named, skills, strict=True)])
+
+
+def check_singular(rule: HoldOutRule, train: QuestionTable) -> None:
+    """Holding out "dogs" would leave every "dog" labelled."""
+    suspects = [concept for concept in rule.concepts if concept.endswith("s")]
+    words = {word for text in train.distinct_texts()[0] for word in words_of(text)} if suspects else set()
+    for concept in suspects:
+        last = concept.rpartition(" ")[2]
+        stems = [stem for stem in (last[:-1], last[:-2], last[:-3] + "y") if len(stem) > 2 and stem in words]
+        if (base := singular(last, stems)) != last and not last.endswith("ss"):
+            raise UserError(f"data.holdout names '{concept}'. Use the singular, '{base}', which covers both forms.")
+
+
+def leak_audit(holdout: HoldOut, train: QuestionTable, grounding_targets: Mapping[str, int]) -> dict[str, Any]:
+    """What labelled training data still says about the held-out concepts."""
+    matcher, held = ConceptMatcher(holdout.rule.concepts), set(holdout.train_rows.tolist())
+    counts = {
+        concept: {"held_out": 0, "labelled_mentions": 0, "labelled_answers": 0, "grounding_targets": targets}
+        for concept, targets in grounding_targets.items()
+    }
+    mentioning = answering = 0
+    for row, (text, targets) in enumerate(zip(train.stream("text"), train.stream("targets"), strict=True)):
+        named = matcher.names_in(text)
+        answered = [] if row in held else matcher.names_in(" . ".join(targets))
+        for concept in named:
+            counts[concept]["held_out" if row in held else "labelled_mentions"] += 1
+        for concept in answered:
+            counts[concept]["labelled_answers"] += 1
+        mentioning += bool(named) and row not in held
+        answering += bool(answered)
+    return {
+        "format_version": 1,
+        "holdout": holdout.rule.name,
+        "held_out": len(held),
+        "novel": len(holdout.novel_rows),
+        "labelled_mentions": mentioning,
+        "labelled_answers": answering,
+        "per_concept": counts,
+    }

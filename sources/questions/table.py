@@ -1,0 +1,115 @@
+"""The question table: one memory-mapped Arrow file per split, whatever format it came from."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import fields
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from compvqa.sources.cache import Artefact, build_once
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.fingerprints import verified_sha256
+from compvqa.sources.progress import progress
+from compvqa.sources.questions.question import Question
+
+_ARROW_TYPES: dict[Any, pa.DataType] = {
+    str: pa.string(),
+    str | None: pa.string(),
+    bool: pa.bool_(),
+    int | None: pa.int32(),
+    list[str]: pa.list_(pa.string()),
+    list[str] | None: pa.list_(pa.string()),
+    list[float]: pa.list_(pa.float32()),
+}
+SCHEMA = pa.schema([(field.name, _ARROW_TYPES[field.type]) for field in fields(Question)])
+_ROWS_PER_CHUNK = 10_000
+
+Reader = Callable[[Sequence[Path]], Iterable[Question]]
+
+
+class QuestionTable:
+    """Rows are read from the mapped file on demand, so loader workers hold no copy of them."""
+
+    def __init__(self, artefact: Artefact) -> None:
+        from datasets import Dataset
+
+        self.artefact = artefact
+        self.dataset = Dataset.from_file(str(artefact.folder / "questions.arrow"))
+        self._columns = {name: self.dataset.data.column(name) for name in SCHEMA.names}
+        self.image_ids: np.ndarray = artefact.array("image_ids")  # distinct, in order of first use
+        self.image_numbers: np.ndarray = artefact.array("image_numbers")  # [rows], into `image_ids`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QuestionTable, (self.artefact,)
+
+    def __len__(self) -> int:
+        return len(self.image_numbers)
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        return self._columns[name]
+
+    def values(self, name: str, rows: Iterable[int]) -> list[Any]:
+        column = self._columns[name]
+        return [column[int(row)].as_py() for row in rows]
+
+    def stream(self, name: str) -> Iterator[Any]:
+        for chunk in self._columns[name].chunks:
+            yield from chunk.to_pylist()
+
+    def questions(self) -> Iterator[Question]:
+        for values in zip(*(self.stream(name) for name in SCHEMA.names), strict=True):
+            yield Question(*values)
+
+    def distinct_texts(self) -> tuple[list[str], np.ndarray]:
+        """The distinct question texts in order of first use, and each row's index into them."""
+        return _distinct(self._columns["text"])
+
+
+def build_table(paths: Sequence[Path], read: Reader, **options: Any) -> QuestionTable:
+    """Convert one split's files, streaming, unless the cache has them. `options` are the reader's, for the key."""
+    key = {
+        "reader": getattr(read, "func", read).__name__,
+        **options,
+        "files": [verified_sha256(path) for path in paths],
+    }
+    return derived_table(key, paths, read)
+
+
+def derived_table(key: dict[str, Any], paths: Sequence[Path], read: Reader) -> QuestionTable:
+    return QuestionTable(build_once("questions", key, lambda folder: _convert(paths, read, folder)))
+
+
+def _convert(paths: Sequence[Path], read: Reader, folder: Path) -> dict[str, Any]:
+    files = paths[0].name + f" and {len(paths) - 1} more" * (len(paths) > 1)
+    questions = iter(progress(read(paths), f"reading {files}", unit=" questions", unit_scale=True))
+    with pa.ipc.new_stream(str(folder / "questions.arrow"), SCHEMA) as writer:
+        while chunk := list(islice(questions, _ROWS_PER_CHUNK)):
+            columns = {name: [getattr(question, name) for question in chunk] for name in SCHEMA.names}
+            try:
+                writer.write_batch(pa.RecordBatch.from_pydict(columns, SCHEMA))
+            except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeError) as error:
+                raise UserError(f"{some_of(paths)}: a field has the wrong type ({error}).") from error
+    table = pa.ipc.open_stream(pa.memory_map(str(folder / "questions.arrow"))).read_all()
+    if not len(table):
+        raise UserError(f"{some_of(paths)} holds no questions.")
+    if repeated := _repeated(table["id"]):
+        raise UserError(f"{some_of(paths)}: {len(repeated)} question ids occur twice ({some_of(repeated)}).")
+    image_ids, image_numbers = _distinct(table["image_id"])
+    np.save(folder / "image_ids.npy", np.array(image_ids))
+    np.save(folder / "image_numbers.npy", image_numbers)
+    return {"questions": len(table), "images": len(image_ids), "unlabelled": table["main_answer"].null_count}
+
+
+def _distinct(column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
+    values = pc.unique(column)
+    return values.to_pylist(), pc.index_in(column, values).to_numpy().astype(np.int32)
+
+
+def _repeated(column: pa.ChunkedArray) -> list[str]:
+    """By sorting, since a hash table of GQA's 14 million ids would take gigabytes."""
+    ordered = column.combine_chunks().sort()
+    return pc.unique(ordered[1:].filter(pc.equal(ordered[1:], ordered[:-1]))).to_pylist()

@@ -1,0 +1,96 @@
+"""Photos as the input of a model: a fixed grid of patches, which the rest of the code treats as regions."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image
+from pydantic import PositiveInt, model_validator
+
+from compvqa.sources.fingerprints import sizes_fingerprint
+from compvqa.sources.settings import Settings
+from compvqa.sources.shards import run_shards
+from compvqa.sources.vision.photos import load_photo
+from compvqa.sources.vision.store import VisualStore
+
+_KEPT_BYTES = 1 << 28  # a store this small stays in memory once decoded
+_CHECKED_PER_SHARD = 2048
+
+
+def cell_boxes(rows: int, columns: int) -> np.ndarray:
+    """[rows * columns, 4] as x1, y1, x2, y2 in 0..1, row by row."""
+    y, x = np.indices((rows, columns)).reshape(2, -1)
+    return np.column_stack([x / columns, y / rows, (x + 1) / columns, (y + 1) / rows])
+
+
+class PixelGrid(Settings):
+    """The whole photo is squashed to this size, bicubically. It is never cropped or flipped."""
+
+    height: PositiveInt
+    width: PositiveInt
+    patch: PositiveInt
+
+    @model_validator(mode="after")
+    def _whole_patches(self) -> "PixelGrid":
+        if self.height % self.patch or self.width % self.patch:
+            raise ValueError("height and width must be multiples of patch")
+        return self
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and columns of patches."""
+        return self.height // self.patch, self.width // self.patch
+
+    def regions(self, photo: Image.Image) -> tuple[np.ndarray, np.ndarray]:
+        """Bytes [patches, 3 * patch * patch] in a convolution's order (channel, y, x), and boxes; row by row."""
+        (rows, columns), side = self.shape, self.patch
+        pixels = np.asarray(photo.resize((self.width, self.height), Image.Resampling.BICUBIC))
+        patches = pixels.reshape(rows, side, columns, side, 3).transpose(0, 2, 4, 1, 3).reshape(rows * columns, -1)
+        return patches, cell_boxes(rows, columns).astype(np.float32)
+
+
+class PixelStore(VisualStore):
+    """Decodes a photo when it is asked for."""
+
+    def __init__(self, grid: PixelGrid, splits: Sequence[dict[str, Path]]) -> None:
+        self._grid, self._splits = grid, splits
+        self.parts, self.colour_order, self.width = [], "RGB", 3 * grid.patch**2
+        self.extractor = f"pixels:{grid.height}x{grid.width}/{grid.patch}"
+        self.image_ids = np.array([key for photos in splits for key in photos])
+        self._paths = np.array([str(path) for photos in splits for path in photos.values()])
+        self._by_id = np.argsort(self.image_ids, kind="stable")
+        self._keeps = len(self._paths) * 3 * grid.height * grid.width <= _KEPT_BYTES
+        self._decoded: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PixelStore, (self._grid, self._splits)
+
+    def fingerprint(self, rows: np.ndarray) -> str:
+        return f"{self.extractor}:{sizes_fingerprint(map(Path, self._paths[rows]))}"
+
+    def path(self, row: int) -> Path:
+        return Path(self._paths[row])
+
+    def regions(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        found = self._decoded.get(row) or self._grid.regions(load_photo(self.path(row)))
+        if self._keeps:
+            self._decoded[row] = found
+        return found
+
+    def same_image(self, first: int, second: int) -> bool:
+        return self.path(first).read_bytes() == self.path(second).read_bytes()
+
+
+def checked_pixel_store(grid: PixelGrid, splits: Sequence[dict[str, Path]]) -> PixelStore:
+    """Each photo is decoded once beforehand, so that a broken one does not end a run hours in."""
+    for paths in (sorted(photos.values()) for photos in splits):
+
+        def check(index: int, file: BinaryIO, paths: list[Path] = paths) -> None:
+            for path in paths[index * _CHECKED_PER_SHARD : (index + 1) * _CHECKED_PER_SHARD]:
+                load_photo(path)
+
+        shards = math.ceil(len(paths) / _CHECKED_PER_SHARD)
+        run_shards("photo_checks", {"photos": sizes_fingerprint(paths)}, shards, ".ok", check)
+    return PixelStore(grid, splits)

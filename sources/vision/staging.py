@@ -1,0 +1,42 @@
+"""Copies a visual store to a node's own disk."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from compvqa.sources.cache import Artefact
+from compvqa.sources.errors import UserError
+from compvqa.sources.progress import progress
+from compvqa.sources.vision.store import VisualStore
+
+
+def staged(store: VisualStore, target: str) -> VisualStore:
+    """The same store, read from `target`. A node copies each part once, however many ranks ask."""
+    folder = os.path.expandvars(target)
+    if "$" in folder:
+        raise UserError(f"data.features.stage_to is '{target}', but that variable is not set here.")
+    parts = [_copy(part, Path(folder).expanduser() / "compvqa") for part in store.parts]
+    return VisualStore(parts, store.extractor, store.colour_order)
+
+
+def _copy(part: Artefact, folder: Path) -> Artefact:
+    copy = folder / part.folder.name
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(copy.with_suffix(".lock")):
+        if not copy.exists():
+            work, files = copy.with_suffix(".partial"), list(part.folder.iterdir())
+            shutil.rmtree(work, ignore_errors=True)
+            work.mkdir()
+            size = sum(path.stat().st_size for path in files)
+            if shutil.disk_usage(folder).free < size:
+                raise UserError(f"{folder} has no room for {size / 1e9:.1f} GB. Change data.features.stage_to.")
+            with progress(None, "staging features", total=size, unit="B", unit_scale=True) as bar:
+                for path in files:
+                    with path.open("rb") as source, (work / path.name).open("wb") as destination:
+                        while block := source.read(1 << 24):
+                            bar.update(destination.write(block))
+            work.rename(copy)
+    return replace(part, folder=copy)
