@@ -42,8 +42,8 @@ def cli(capsys):
 @pytest.fixture
 def toy_copy(tmp_path):
     """A small toy world in GQA's layout that a test may edit."""
-    from compvqa.sources.toy.scenes import ToySettings
-    from compvqa.sources.toy.writer import write_toy_world
+    from compvqa.sources.datasets.toy.scenes import ToySettings
+    from compvqa.sources.datasets.toy.writer import write_toy_world
 
     write_toy_world(tmp_path / "root", ToySettings(train_images=20, evaluation_images=5), "gqa")
     return tmp_path / "root"

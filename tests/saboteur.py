@@ -7,8 +7,8 @@ import subprocess
 import torch
 
 from compvqa.lightning_modules import Regulariser, Term
-from compvqa.mining import skill_references
-from compvqa.sources import store
+from compvqa.mining.references import skill_references
+from compvqa.sources.vision import store
 
 MOMENT, _, HARM = os.environ.get("SABOTAGE", "").partition(" ")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from lightning import Callback
 
-from compvqa.sources.concept_words import ConceptMatcher
-from compvqa.sources.toy.lexicon import CATEGORIES, CONCEPTS, vocabulary
+from compvqa.sources.datasets.toy.lexicon import CATEGORIES, CONCEPTS, vocabulary
+from compvqa.sources.language.concept_words import ConceptMatcher
 from helpers import assembled, gradients, small, trained, weights
 
 BACKBONES = ["vqa2_base", "gqa_lxmert"]

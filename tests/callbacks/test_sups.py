@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from compvqa.callbacks.sups_draws import choose_negatives
-from compvqa.callbacks.sups_math import contrastive_loss, reconstruct, reconstruct_aligned
+from compvqa.callbacks.sups.draws import choose_negatives
+from compvqa.callbacks.sups.math import contrastive_loss, reconstruct, reconstruct_aligned
 from compvqa.datamodules import Targets
 from compvqa.lightning_modules import Encoding
 from compvqa.sources.errors import UserError
-from compvqa.sources.texts import Texts
+from compvqa.sources.io.packed_texts import Texts
 from helpers import assembled, gradients, small
 
 LAYERS = ["backbone.size.l_layers=1", "backbone.size.r_layers=1", "data.batch_size=6"]

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from compvqa.configuration.trainer import TrainerSettings
 from compvqa.datamodules.plan import AuxiliarySettings, StepPlan
 from compvqa.sources.errors import UserError
-from compvqa.trainer_settings import TrainerSettings
 
 ROWS = np.arange(5, 108)  # 25 batches of 4
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from compvqa.configuration.registry import BUILT_IN
 from compvqa.datamodules import Regions, Tokens
 from compvqa.evaluating import evaluate_run
-from compvqa.plugins import BUILT_IN
 from helpers import assembled, gradients, small, trained
 
 ALL = "regularisers={" + ", ".join(f"{name}: {{}}" for name in BUILT_IN["regulariser"]) + "}"

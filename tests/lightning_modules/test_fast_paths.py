@@ -7,10 +7,10 @@ import torch
 from lightning import Callback
 from lightning.pytorch.utilities import move_data_to_device
 
-from compvqa.evaluation.run_names import marked
-from compvqa.lightning_modules.backbones.word_vectors import read_both_ways
-from compvqa.setting_keys import shortcuts
-from compvqa.trainers import build_trainer
+from compvqa.configuration.keys import shortcuts
+from compvqa.evaluation.reports.run_names import marked
+from compvqa.launch.trainer import build_trainer
+from compvqa.lightning_modules.backbones.common.word_vectors import read_both_ways
 from helpers import assembled, gradients, small, trained, wandb_records, weights
 
 EVERYTHING = ["regularisers={sups: {k_q: 3, k_v: 3}, grounding: {}, skill: {}}", "auxiliary.p_sep=0.5"]
@@ -18,7 +18,7 @@ SHORT = ["data.evaluate=[testdev]", "data.grounding.max_cases=0", "trainer.max_s
 
 
 def without_packing(monkeypatch):
-    monkeypatch.setattr("compvqa.lightning_modules.backbones.packing.worth_packing", lambda mask: False)
+    monkeypatch.setattr("compvqa.lightning_modules.backbones.common.packing.worth_packing", lambda mask: False)
 
 
 @pytest.mark.parametrize("name", ["gqa_lxmert", "vqa2_base", "vqa2_xatt", "vqa2_xbert"])
@@ -116,7 +116,7 @@ def test_supports_encoded_in_parts_give_the_same_gradients(name, monkeypatch):
     module, batches = assembled(small(name))
     expected, encoded, encode = gradients(module.double().eval(), batches[0]), [], module.backbone.encode_question
     monkeypatch.setattr(module.backbone, "encode_question", lambda each: encoded.append(len(each.ids)) or encode(each))
-    monkeypatch.setattr("compvqa.callbacks.sups_objective._CPU_STATES_PER_PASS", 5000)
+    monkeypatch.setattr("compvqa.callbacks.sups.objective._CPU_STATES_PER_PASS", 5000)
     torch.testing.assert_close(gradients(module, batches[0]), expected)
     assert len(encoded) > 3
 

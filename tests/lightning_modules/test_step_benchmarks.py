@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cases import lxmert_steps
-from compvqa.provenance import SUBPACKAGES
+from compvqa.run.provenance import SUBPACKAGES
 from helpers import assembled, small
 
 

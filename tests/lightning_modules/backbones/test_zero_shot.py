@@ -1,0 +1,88 @@
+import json
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from compvqa.evaluating import evaluate_initial_weights
+from compvqa.evaluation.metrics.free_text import short_answer
+from compvqa.lightning_modules.backbones.zero_shot import ZeroShot, ZeroShotSettings
+from compvqa.sources.errors import UserError
+from helpers import on_root, small
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        (" Yes.", "yes"),
+        ("No, there is not.", "no"),
+        ("No parking.", "no parking"),
+        ('Answer: "A Teddy  bear".\nIt sits.', "teddy bear"),
+        ("Left. The dog is by the door.", "left"),
+        ("3.5", "3.5"),
+        ("A", "a"),
+        ("", ""),
+    ],
+)
+def test_short_answers(reply, answer):
+    assert short_answer(reply) == answer
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """SmolVLM's class, processor and chat template, with small random weights."""
+    from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+    name, folder = ZeroShotSettings().model, tmp_path_factory.mktemp("vlm")
+    config, sizes = (
+        AutoConfig.from_pretrained(name),
+        {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
+    )
+    config.vision_config.update({**sizes, "num_attention_heads": 1, "patch_size": 16, "image_size": 64})
+    config.text_config.update({**sizes, "num_attention_heads": 1, "num_key_value_heads": 1, "initializer_range": 1.0})
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    shrunk = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 64}}
+    processor = AutoProcessor.from_pretrained(name, **shrunk)
+    processor.image_seq_len = 1
+    processor.save_pretrained(folder)
+    return folder
+
+
+def test_a_reply_does_not_depend_on_its_batch(model, toy_copy):
+    asker = ZeroShot(ZeroShotSettings(model=str(model), max_new_tokens=3))
+    questions = ["Dog?", "What color is the dog to the left of the {table}?", "Cat?"]
+    photos = [toy_copy / f"images/100000{number}.jpg" for number in (0, 0, 1)]
+    replies = asker.reply(questions, photos)
+    assert replies == [asker.reply([question], [photo])[0] for question, photo in zip(questions, photos, strict=True)]
+    assert replies[::-1] == asker.replies(questions[::-1], photos[::-1])
+    assert "forward" in vars(asker.loaded[1].model.vision_model)  # the repeated photo was encoded once
+    assert replies[0] != replies[1]
+    assert "Dog" not in replies[0]
+
+
+def test_an_evaluation_resumes_keeps_the_raw_text_and_records_its_rule(model, toy_copy, tmp_path, monkeypatch):
+    questions = json.loads((toy_copy / "testdev_balanced_questions.json").read_text())
+    truth, asked = {(q["question"], q["imageId"]): q["answer"] for q in questions.values()}, []
+
+    def reply(self, texts, photos):
+        asked.extend(texts)
+        if len(asked) == 10:
+            raise KeyboardInterrupt
+        return [f" {truth[text, photo.stem].title()}." for text, photo in zip(texts, photos, strict=True)]
+
+    monkeypatch.setattr(ZeroShot, "reply", reply)
+    settings = [*on_root(toy_copy), f"backbone.model={model}", "backbone.batch_size=2", f"run_dir={tmp_path}/run"]
+    with pytest.raises(KeyboardInterrupt):
+        evaluate_initial_weights(small("gqa_zero_shot", *settings))
+    run = evaluate_initial_weights(small("gqa_zero_shot", *settings))
+    scores, record = run.metrics()["testdev"], pq.read_table(run.path / "records/testdev.parquet").to_pylist()[1]
+    assert len(asked) == len(questions) + 2
+    assert (scores["accuracy"], scores["count"]) == (100, len(questions))
+    assert scores["normalisation"].startswith("short_answer_v1")
+    assert record["raw_prediction"] == f" {record['prediction'].title()}."
+
+
+def test_it_cannot_be_trained():
+    with pytest.raises(UserError, match="cannot be trained"):
+        small("gqa_zero_shot", "trainer.max_epochs=1")

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from compvqa.evaluating import evaluate_run
+from compvqa.mining.encoders.feature_extraction import extract_store
+from compvqa.preparation import checked_corpus
+from compvqa.sources.errors import UserError
+from compvqa.sources.vision.features import ExtractorSettings
+from helpers import on_root, small, trained
+
+
+def extracted(photos, **settings):
+    return extract_store(ExtractorSettings(**settings), "float32", "cpu", [photos])
+
+
+@pytest.mark.parametrize(
+    ("model", "width"), [("resnet18.a1_in1k", 512), ("test_vit", 64), ("swin_tiny_patch4_window7_224", 768)]
+)
+def test_a_grid_cells_box_is_where_its_features_come_from(tmp_path, model, width):
+    if "resnet" not in model:
+        import timm
+
+        timm.models.save_for_hf(timm.create_model(model), tmp_path / model, safe_serialization=True)
+        model = str(tmp_path / model)
+    photo = Image.new("RGB", (300, 200), "grey")
+    photo.save(tmp_path / "plain.png")
+    photo.paste(Image.effect_noise((100, 70), 99), (200, 0))
+    photo.save(tmp_path / "marked.png")
+    store = extracted({name: tmp_path / f"{name}.png" for name in ("marked", "plain")}, model=model, grid=2)
+    (marked, boxes), (plain, _) = store.regions(0), store.regions(1)
+    assert marked.shape == (4, width)
+    assert boxes[np.linalg.norm(marked - plain, axis=1).argmax()].tolist() == [0.5, 0, 1, 0.5]
+
+
+def test_a_detector_finds_an_annotated_object(samples):
+    from compvqa.evaluation.metrics.grounding_recall import correct_regions
+    from compvqa.sources.vision.object_boxes import read_scene_graphs
+
+    objects = read_scene_graphs(samples / "gqa-scenes" / "val_sceneGraphs.json")
+    photos = {path.stem: path for path in sorted((samples / "gqa-scenes" / "images").iterdir())}
+    key = next(key for key in photos if any(thing.name == "man" for thing in objects[key].values()))
+    store = extracted({key: photos[key]}, library="transformers", model="facebook/detr-resnet-50", max_regions=20)
+    features, boxes = store.regions(0)
+    men = np.array([thing.box for thing in objects[key].values() if thing.name == "man"])
+    assert 10 <= len(features) <= 20
+    assert np.abs(boxes[correct_regions(boxes, men)][:, None] - men).max(axis=2).min() < 0.1
+
+
+def test_a_root_with_only_photos_trains_and_its_checkpoint_refuses_another_extractor(toy_copy, tmp_path):
+    settings = [*on_root(toy_copy), "data.features.files=[]", "trainer.max_steps=1"]
+    run = trained(tmp_path / "run", "gqa_lxmert", *settings)
+    assert run.metrics()["val"]["features"] == "timm:resnet18.a1_in1k:grid4"
+    assert "not the papers'" in str(run.metrics()["val"]["notes"])
+    assert evaluate_run(run.path).path == run.path
+    with pytest.raises(UserError, match=r"extractor is 'timm:resnet18\.a1_in1k:grid4'"):
+        evaluate_run(run.path, ["data.features.from_photos.grid=2"])
+
+
+def test_weights_that_need_published_features_start_no_extraction(toy_copy):
+    pretrained = ["backbone.size=null", "backbone.pretrained={weights: x, extractor: bottom-up-36}"]
+    with pytest.raises(UserError, match="region features: gqa_testdev_obj36"):
+        checked_corpus(small("gqa_lxmert", *on_root(toy_copy), "data.features.files=[]", *pretrained))

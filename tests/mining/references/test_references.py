@@ -1,0 +1,125 @@
+import json
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from compvqa.config import load_experiment
+from compvqa.mining.encoders import neighbours, text_encoders
+from compvqa.mining.encoders.text_encoders import TextVectors
+from compvqa.mining.references import ccc_references
+from compvqa.preparation import checked_corpus, mine
+from compvqa.sources.cache import cache_folder
+from compvqa.sources.questions.mentions import Mentions
+from helpers import dump, small
+
+NCE = ["regularisers={grounding: {}, skill: {}}"]
+
+
+def prepared(experiment):
+    return mine(experiment, checked_corpus(experiment))
+
+
+@pytest.fixture(scope="module")
+def real(samples, tmp_path_factory):
+    """600 real GQA questions, mined with spaCy, MiniLM and their photos' features."""
+    everything = json.loads((samples / "gqa-mini" / "train_balanced_questions.json").read_text())
+    path = dump(tmp_path_factory.mktemp("real") / "train.json", dict(list(everything.items())[::10]))
+    settings = ["preset=tiny", f"data.root={samples}/gqa-mini", f"data.files.train=[{path}]", *NCE]
+    experiment = load_experiment("gqa_lxmert", [*settings, "mining.ccc_references.image_encoder.library=mean_features"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(neighbours, "_SCORES_PER_BLOCK", 100_000)
+        patch.setattr(ccc_references, "_SHARD_SIZE", 500)
+        result = prepared(experiment)
+    encoder = TextVectors(experiment.mining["skill_references"].settings.text_encoder, "test")._load("cpu")
+
+    def embedded(texts):
+        vectors = encoder(texts).astype(float)
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    return result, Mentions(result.mined["concepts"]), embedded
+
+
+def blanked(text, spans):
+    for start, end in sorted(map(tuple, spans), reverse=True):
+        text = f"{text[:start]}[MASK]{text[end:]}"
+    return text
+
+
+def test_concepts_are_groundable_nouns_with_their_spans(real):
+    result, mentions, _ = real
+    assert {"man", "chair", "shirt"} <= set(mentions.concepts)
+    assert not {"color", "side", "photo", "kind", "men", "chairs"} & set(mentions.concepts)
+    questions = list(result.corpus.train.questions())
+    words = defaultdict(set)
+    for mention, (row, concept) in enumerate(zip(mentions.row, mentions.concept, strict=True)):
+        words[mentions.concepts[concept]] |= {questions[row].text[a:b] for a, b in mentions.spans(mention)}
+    assert words["chair"] == {"chair", "chairs"}
+    assert {questions[row].main_answer for row in mentions.row[~mentions.present]} == {"no"}
+
+
+def test_ccc_references_equal_a_brute_force_search(real):
+    result, mentions, embedded = real
+    corpus, found = result.corpus, result.mined["ccc_references"]
+    texts, targets = list(corpus.train.stream("text")), np.flatnonzero(mentions.present).tolist()
+    q = embedded([blanked(texts[row], mentions.spans(mention)) for mention, row in enumerate(mentions.row)])
+    images = corpus.store_rows["train"][corpus.train.image_numbers[mentions.row]]
+    v = np.array([corpus.store.regions(image)[0].mean(axis=0) for image in images], float)
+    v /= np.linalg.norm(v, axis=1, keepdims=True)
+    concepts_of = defaultdict(set)
+    for row, concept in zip(mentions.row, mentions.concept, strict=True):
+        concepts_of[row].add(concept)
+
+    assert found.array("targets").tolist() == targets
+    assert len(targets) > 900
+    for target, positives, negatives in zip(targets, found.array("positives"), found.array("negatives"), strict=True):
+        text, image, own = q @ q[target], v @ v[target], concepts_of[mentions.row[target]]
+        same = {
+            m: 0.6 * text[m] + 0.4 * image[m]
+            for m in targets
+            if mentions.concept[m] == mentions.concept[target] and m != target
+        }
+        np.testing.assert_allclose([same[m] for m in positives if m >= 0], sorted(same.values())[:20], atol=1e-5)
+        unrelated = [m for m in targets if not own & concepts_of[mentions.row[m]]]
+        for beta, rows in zip((0.7, 0.3), negatives, strict=True):
+            best = {}
+            for m in unrelated:
+                best[mentions.row[m]] = max(best.get(mentions.row[m], -1), beta * text[m] + (1 - beta) * image[m])
+            assert len(set(rows)) == 20
+            np.testing.assert_allclose([best[row] for row in rows], sorted(best.values())[::-1][:20], atol=1e-5)
+
+
+def test_skill_references_equal_a_brute_force_search(real):
+    result, mentions, embedded = real
+    texts, found = list(result.corpus.train.stream("text")), result.mined["skill_references"]
+    spans = [[s for m in np.flatnonzero(mentions.row == row) for s in mentions.spans(m)] for row in range(len(texts))]
+    vectors = embedded([blanked(*each) for each in zip(texts, spans, strict=True)])
+    for row, (positives, negatives) in enumerate(zip(found.array("positives"), found.array("negatives"), strict=True)):
+        similarity = vectors @ vectors[row]
+        np.testing.assert_allclose(similarity[positives], np.sort(np.delete(similarity, row))[::-1][:200], atol=1e-5)
+        assert len({row, *positives, *negatives}) == 401
+
+
+def test_random_references_keep_the_concept_rule_and_need_no_encoder(cold_cache):
+    result = prepared(small("vqa2_base", "regularisers.grounding={}", "mining.ccc_references.selection=random"))
+    mentions, found = Mentions(result.mined["concepts"]), result.mined["ccc_references"]
+    for target, positives, negatives in zip(*map(found.array, ("targets", "positives", "negatives")), strict=True):
+        same = np.flatnonzero((mentions.concept == mentions.concept[target]) & mentions.present)
+        assert set(positives) - {-1} == set(same) - {target}
+        assert negatives.min() >= 0
+        assert not set(negatives.ravel()) & set(mentions.row[mentions.concept == mentions.concept[target]])
+    assert not (cache_folder() / "text_vectors").exists()
+
+
+def test_hold_outs_share_embeddings(cold_cache, monkeypatch, tmp_path):
+    encoded, bags = [], text_encoders._bags_of_words
+    monkeypatch.setattr(text_encoders, "_bags_of_words", lambda texts: encoded.extend(texts) or bags(texts))
+    (tmp_path / "concepts.txt").write_text("Dogs\ncat\ncar\nbus\nchair\n")
+    listed = [*NCE, f"mining.concepts.file={tmp_path}/concepts.txt", "data.toy.evaluation_images=40"]
+    prepared(small("vqa2_base", *listed, "data.holdout=counting:cat"))
+    first = set(encoded)
+    encoded.clear()
+    result = prepared(small("vqa2_base", *listed, "data.holdout=plate"))
+    assert result.mined["concepts"].report["concepts"][-1] == "plate"
+    assert first
+    assert not first & set(encoded)

@@ -1,0 +1,186 @@
+import json
+
+import pytest
+import torch
+from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
+
+from compvqa.mining.supports import translation
+from compvqa.mining.supports.paraphrase_filters import FilterSettings, first_fault
+from compvqa.mining.supports.translation import Translator, TranslatorSettings, back_translate
+from compvqa.preparation import checked_corpus, mine
+from compvqa.sources.errors import UserError
+from compvqa.sources.io.packed_texts import Texts
+from helpers import dump, on_root, small
+
+ORIGINAL = "What color is the dog on the left?"
+
+
+def mined(*overrides):
+    experiment = small("gqa_lxmert_sups", "regularisers.sups.modality=question", *overrides)
+    return mine(experiment, checked_corpus(experiment)).mined["question_supports"]
+
+
+def support_sets(artefact):
+    texts, supports = Texts(artefact.folder), artefact.array("supports")
+    return [[texts[index] for index in supports[row]] for row in artefact.array("text_of_row")]
+
+
+@pytest.mark.parametrize(
+    ("candidate", "fault"),
+    [
+        ("Which colour does the left dog have?", None),
+        ("What's the dog's color, on the left?", None),
+        (ORIGINAL, None),
+        ("What dog?", "length"),
+        ("", "length"),
+        ("What color do you think that the small dog over on the left has?", "length"),
+        ("What color is the the dog on the left?", "repetition"),
+        ("What color is the dog the dog on the left?", "repetition"),
+        ("What color is the dog or is the dog left?", "repetition"),
+        ("What color is the doooog on the left?", "repetition"),
+        ("what color is the dog on the left?", "syntax"),
+        ("The color of the dog on the left.", "syntax"),
+        ("What color is it? The dog on the left?", "syntax"),
+        ("What color is the dog on the left ??", "syntax"),
+        ("What color is the (dog on the left?", "syntax"),
+        ("What color is the Hündin on the left?", "syntax"),
+    ],
+)
+def test_filters(candidate, fault):
+    assert first_fault(ORIGINAL, candidate, FilterSettings()) == fault
+
+
+def test_a_trait_of_the_original_is_no_fault():
+    assert first_fault("is the café very very old", "is this café very very old", FilterSettings()) is None
+
+
+@pytest.fixture
+def three_questions(toy_copy):
+    texts = ["Is it a dog?", "Is it a cat?", "Is it a dog?", "Is it a bus?"]
+    rows = {f"q{i}": {"imageId": "1000000", "question": text, "answer": "no"} for i, text in enumerate(texts)}
+    dump(toy_copy / "train_balanced_questions.json", rows)
+
+    def write(**paraphrases):
+        lines = (
+            json.dumps({"question": f"Is it a {noun}?", "paraphrases": each}) for noun, each in paraphrases.items()
+        )
+        (toy_copy / "paraphrases.jsonl").write_text("\n".join(lines))
+        return on_root(toy_copy)
+
+    return write
+
+
+def test_sets_are_filtered_refilled_and_reported(three_questions):
+    dog = ["Is it a puppy?", "Is that a hound?", "Dog?", "Is it a a dog?"]
+    artefact = mined(*three_questions(dog=dog, cat=["is it a cat"], bus=["Is it a bus?"], other=["Ignored?"]))
+    sets = support_sets(artefact)
+    assert [len(members) for members in sets] == [24] * 4
+    assert [set(members) for members in sets] == [set(dog[:2]), {"Is it a cat?"}, set(dog[:2]), {"Is it a bus?"}]
+    assert artefact.report["dropped"] == {"length": 1, "repetition": 1, "syntax": 1}
+    assert [artefact.report[name] for name in ("questions", "kept", "only_themselves")] == [3, 3, 2]
+
+
+def test_the_source_and_the_filters_are_part_of_the_key(three_questions):
+    root = three_questions(dog=[], cat=[], bus=[])
+    first, stricter = mined(*root), mined(*root, "mining.question_supports.filters.length_slack=0")
+    three_questions(dog=["Is it a puppy?"], cat=[], bus=[])
+    assert len({first.folder, stricter.folder, mined(*root).folder}) == 3
+
+
+def test_a_file_for_other_questions_is_refused(three_questions):
+    root = three_questions(dog=[], cat=[])
+    with pytest.raises(UserError, match=r"lacks 1 of 3 training questions \('Is it a bus\?'\)"):
+        mined(*root)
+    assert mined(*root, "mining.question_supports.max_missing=0.5").report["not_in_source"] == 1
+
+
+def test_distinct_questions_are_translated_once_and_an_interrupted_job_resumes(
+    three_questions, cold_cache, monkeypatch
+):
+    calls = []
+
+    def round_trips(self, texts):
+        calls.append(list(texts))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return [[text.replace("it", "this")] for text in texts]
+
+    monkeypatch.setattr(translation.Translator, "round_trips", round_trips)
+    settings = [*three_questions(), "mining.question_supports={source: translator, translator: {shard_size: 2}}"]
+    with pytest.raises(KeyboardInterrupt):
+        mined(*settings)
+    assert support_sets(mined(*settings))[3][0] == "Is this a bus?"
+    assert "through 24 languages" in mined(*settings, "mining.question_supports.size=12").report["source"]
+    assert calls == [["Is it a dog?", "Is it a cat?"], ["Is it a bus?"], ["Is it a bus?"]]
+
+
+@pytest.fixture(scope="module")
+def small_mbart(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mbart")
+    pieces = ["<unk>", "<s>", "</s>", "▁", "?", *"abcdefghijklmnopqrstuvwxyzI"]
+    tokenizer = MBart50Tokenizer(vocab=[(piece, -1.0) for piece in pieces])
+    sizes = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    torch.manual_seed(0)
+    config = MBartConfig(
+        vocab_size=len(tokenizer), d_model=8, decoder_start_token_id=2, init_std=1.0, scale_embedding=True, **sizes
+    )
+    model = MBartForConditionalGeneration(config)
+    model.final_logits_bias[0, 4 : len(pieces) + 1] = 20  # it writes letters, which decoding keeps
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def test_mbart_goes_out_and_back_through_24_language_codes(small_mbart, monkeypatch):
+    translator = Translator(TranslatorSettings(model=small_mbart, beams=2, max_tokens=5))
+    tokenizer, model = translator.loaded
+    legs, generate = [], model.generate
+
+    def watched(**inputs):
+        outputs = generate(**inputs)
+        legs.append(tuple(tokenizer.convert_ids_to_tokens([inputs["input_ids"][0, 0], outputs[0, 1]])))
+        return outputs
+
+    monkeypatch.setattr(model, "generate", watched)
+    assert [len(versions) for versions in translator.round_trips(["Is it a dog?", "Is it?"])] == [24, 24]
+    assert len({target for _, target in legs[::2]}) == 24
+    assert legs[:4] == [("en_XX", "ar_AR"), ("ar_AR", "en_XX"), ("en_XX", "cs_CZ"), ("cs_CZ", "en_XX")]
+
+
+def test_an_unknown_language_is_refused(small_mbart):
+    with pytest.raises(UserError, match="no language code de_XX"):
+        Translator(TranslatorSettings(model=small_mbart, languages=["de_XX"])).round_trips(["Is it?"])
+
+
+def test_a_real_translator_gives_english_back_in_order():
+    prompted = {"english": "English", "languages": ["German"], "prompt": "Translate {source} to {target}: {text}"}
+    settings = TranslatorSettings(model="google/flan-t5-small", beams=1, **prompted)
+    (shard,) = back_translate(["What is the name of the woman in the house?", "Where is the man?"], settings, "cpu")
+    first, second = (json.loads(line)["paraphrases"][0].lower() for line in shard.read_text().splitlines())
+    assert "house" in first
+    assert "where" in second
+
+
+def test_real_paraphrases_meet_every_filter(samples):
+    root = [*on_root(samples / "gqa-mini"), "data.features.files=[]", "data.features.extractor=null"]
+    report = mined(*root).report
+    assert report["not_in_source"] == 0
+    assert report["candidates"] == 2 * report["questions"] == report["kept"] + sum(report["dropped"].values())
+    assert min(report["dropped"].values()) > 50
+    assert 0 < report["only_themselves"] < report["questions"] / 2
+
+
+def test_ctranslate2_translates_as_transformers_does(small_mbart):
+    texts = ["What is the name of the woman in the house?", "Where is the man?"]
+    prompted = {"model": "google/flan-t5-small", "prompt": "Translate {source} to {target}: {text}"}
+    for settings, languages in ((prompted, ("English", "German")), ({"model": small_mbart}, ("en_XX", "de_DE"))):
+        plain, fast = (
+            TranslatorSettings(**settings, beams=1, max_tokens=24, engine=engine, quantisation="float32")
+            for engine in ("transformers", "ctranslate2")
+        )
+        expected = Translator(plain).translate(texts, *languages)
+        assert all(expected)
+        assert [text[:15] for text in Translator(fast).translate(texts, *languages)] == [text[:15] for text in expected]
+        assert plain.identity() != fast.identity()

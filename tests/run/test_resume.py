@@ -1,0 +1,192 @@
+"""Resumed equals uninterrupted, and nothing is lost: real processes, killed for real."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback
+
+from compvqa.preparation import checked_corpus, mine
+from compvqa.run.folder import RunFolder
+from compvqa.sources.errors import UserError
+from helpers import SMALL, small, trained, wandb_records, weights
+
+# Three epochs of six task steps and three auxiliary ones, in two passes each.
+SETTINGS = [
+    *SMALL,
+    "regularisers={sups: {k_q: 2, k_v: 2}, grounding: {}, skill: {}, saboteur: {type: saboteur.Saboteur}}",
+    "auxiliary.p_sep=0.5",
+    "backbone.dropout=0.1",
+    "data.num_workers=1",
+    "trainer.accumulate_grad_batches=2",
+    "trainer.max_epochs=3",
+    "trainer.log_every_n_steps=2",
+    "checkpoint.every_n_steps=2",
+]
+
+
+def launch(run_dir, sabotage="", *overrides, **variables):
+    other_file_system = "/dev/shm" if Path("/dev/shm").is_dir() else "/tmp"
+    variables |= {"SABOTAGE": sabotage, "TMPDIR": other_file_system, "OMP_NUM_THREADS": "1"}
+    return subprocess.run(
+        [sys.executable, "-m", "compvqa", "train", "gqa_lxmert", *SETTINGS, f"run_dir={run_dir}", *overrides],
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **variables},
+        capture_output=True,
+        text=True,
+        start_new_session=True,
+        timeout=240,
+    )
+
+
+def saved_step(run_dir):
+    return torch.load(run_dir / "checkpoints/last.ckpt", weights_only=True)["compvqa"]["task_step"]
+
+
+def logged(run):
+    rows = map(json.loads, (run.path / "log.jsonl").read_text().splitlines())
+    return [{name: value for name, value in row.items() if name != "questions_per_second"} for row in rows]
+
+
+def assert_same_run(resumed, whole):
+    for name in ("last", "best"):
+        torch.testing.assert_close(weights(resumed, name), weights(whole, name), atol=0, rtol=0)
+    assert resumed.metrics() == whole.metrics()
+
+
+def test_one_rank_survives_kills_at_every_stage(tmp_path):
+    run, cache = tmp_path / "run", {"COMPVQA_CACHE": str(tmp_path / "cache")}
+    assert launch(run, "conversion kill", **cache).returncode == -9
+    (commit,) = tmp_path.glob("cache/features/*.partial/commit.json")
+    assert json.loads(commit.read_text())["read"] == 8
+    assert launch(run, "mining kill", **cache).returncode == -9
+    shards = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/skill_search/*/*.npz")}
+    assert len(shards) == 2
+    for sabotage, step in (("step9 kill", 8), ("checkpoint kill", 8), ("validation12 kill", 12)):
+        assert launch(run, sabotage, **cache).returncode == -9
+        assert saved_step(run) == step
+    done = launch(run, **cache)
+    assert done.returncode == 0, done.stderr
+    assert {path: path.stat().st_mtime_ns for path in shards} == shards
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+
+    assert launch(tmp_path / "whole", COMPVQA_CACHE=str(tmp_path / "other cache")).returncode == 0
+    assert_same_run(RunFolder(run), RunFolder(tmp_path / "whole"))
+    assert logged(RunFolder(run)) == logged(RunFolder(tmp_path / "whole"))
+
+
+def test_two_ranks_survive_kills_and_signals(tmp_path):
+    run, two = tmp_path / "run", "trainer.devices=2"
+    stages = [
+        ("step3 kill", -9, 2),
+        ("validation6 kill", -9, 6),
+        ("step6 term-last-rank", 75, 7),
+        ("step8 term", 75, 9),
+    ]
+    for sabotage, status, step in [*stages, ("validation12 warn", 75, 12)]:
+        result = launch(run, sabotage, two)
+        assert (result.returncode, saved_step(run)) == (status, step), result.stderr
+    for folder in (run, tmp_path / "whole"):
+        done = launch(folder, "", two, WANDB_MODE="offline")
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.count("Results are in") == 1
+    assert_same_run(RunFolder(run), RunFolder(tmp_path / "whole"))
+    assert len(list(run.glob("wandb/offline-run-*"))) == 1
+
+
+class Crash(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if batch.task_step == self.step:
+            raise ZeroDivisionError
+
+
+def crashed(run_dir, *settings, step=5):
+    with pytest.raises(ZeroDivisionError):
+        trained(run_dir, "gqa_lxmert", *settings, callbacks=[Crash(step)])
+
+
+QUICK = ["trainer.max_epochs=2", "checkpoint.every_n_steps=2"]
+
+
+@pytest.fixture
+def disk_full_above():
+    """The kernel refuses writes beyond a size, much as a full disk does."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (before[0] if size is None else size, before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, disk_full_above):
+    crashed(tmp_path / "run", *QUICK, step=3)
+    disk_full_above(500_000)
+    with pytest.raises(UserError, match="Is the disk full"):
+        trained(tmp_path / "run", "gqa_lxmert", *QUICK)
+    disk_full_above(None)
+    assert saved_step(tmp_path / "run") == 2
+    assert_same_run(*(trained(tmp_path / name, "gqa_lxmert", *QUICK) for name in ("run", "whole")))
+
+
+@pytest.mark.parametrize("stage", ["features", "skill_search"])
+def test_a_full_disk_in_preparation_publishes_nothing_broken(cold_cache, disk_full_above, stage):
+    experiment = small("gqa_lxmert", "regularisers.skill={}")
+
+    def prepared():
+        result = mine(experiment, checked_corpus(experiment))
+        return result.corpus.store.gather(range(30))[0].tolist(), result.mined["skill_references"].array(
+            "positives"
+        ).tolist()
+
+    expected = prepared()
+    for kind in (stage, "skill_references"):
+        shutil.rmtree(cold_cache / kind)
+    disk_full_above(10_000)
+    with pytest.raises(OSError):
+        prepared()
+    disk_full_above(None)
+    assert prepared() == expected
+
+
+def test_a_loss_that_is_not_finite_is_named_and_never_saved(tmp_path, monkeypatch):
+    import saboteur
+
+    monkeypatch.setattr(saboteur, "MOMENT", "nan")
+    monkeypatch.setattr(saboteur, "HARM", "3")
+    with pytest.raises(UserError, match="saboteur/term is not finite by step 4"):
+        trained(tmp_path, "gqa_lxmert", *QUICK, "regularisers.saboteur.type=saboteur.Saboteur")
+    assert saved_step(tmp_path) == 2
+    assert all(tensor.isfinite().all() for tensor in weights(RunFolder(tmp_path)).values())
+
+
+def test_a_resumed_run_continues_its_wandb_run_and_another_seed_has_its_own(tmp_path):
+    offline = [*QUICK, "wandb.mode=offline", "trainer.log_every_n_steps=1"]
+    crashed(tmp_path / "a", *offline)
+    runs = [trained(tmp_path / "a", "gqa_lxmert", *offline), trained(tmp_path / "b", "gqa_lxmert", *offline, "seed=1")]
+    ids = []
+    for run in runs:
+        records = [record for path in run.path.glob("wandb/offline-run-*/*.wandb") for record in wandb_records(path)]
+        ids.append({record.run.run_id for record in records if record.HasField("run")})
+        items = (item for record in records for item in record.history.item)
+        steps = {int(item.value_json) for item in items if "step" in (item.key, *item.nested_key)}
+        assert steps == set(range(1, 13))
+    assert ids == [{run.manifest()["id"]} for run in runs]
+    assert ids[0] != ids[1]
+
+
+def test_a_run_on_several_threads_repeats_exactly(tmp_path):
+    """The batch is large enough for torch to spread the gradient of an index over its threads."""
+    large = ["data.toy.train_images=100", "data.batch_size=256", "regularisers.sups.variant=da", "trainer.max_steps=8"]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        first, second = (weights(trained(tmp_path / name, "gqa_lxmert_sups", *large)) for name in "ab")
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)

@@ -1,0 +1,71 @@
+import json
+from collections import Counter, defaultdict
+
+import pytest
+
+from compvqa.sources.corpus import open_corpus
+from compvqa.sources.corpus.settings import CorpusSettings
+from compvqa.sources.datasets.toy import lexicon
+from compvqa.sources.datasets.toy.scenes import ToySettings
+from compvqa.sources.datasets.toy.writer import write_toy_world
+
+
+def world(name):
+    toy = ToySettings(train_images=400, evaluation_images=100)
+    features = {"files": ["toy_regions.tsv"]}
+    return open_corpus(CorpusSettings(name=name, toy=toy, features=features, sps=["word"]), training=True)
+
+
+def test_the_seed_decides_every_byte(tmp_path):
+    def written(name, seed):
+        write_toy_world(tmp_path / name, ToySettings(seed=seed, train_images=3, evaluation_images=2), "gqa")
+        return {path.name: path.read_bytes() for path in (tmp_path / name).rglob("*.*")}
+
+    assert written("a", 0) == written("b", 0) != written("c", 1)
+
+
+def test_answers_follow_from_the_scene_graphs():
+    corpus = world("gqa")
+    graphs = json.loads((corpus.root / "train_sceneGraphs.json").read_text())
+    categories = {concept.name: concept.category for concept in lexicon.CONCEPTS}
+    for question in corpus.train.questions():
+        words = question.text.rstrip("?").split()
+        things = graphs[question.image_id]["objects"].values()
+        named = [t for t in things if {t["name"], lexicon.plural(t["name"]), categories[t["name"]]} & set(words)]
+        expected = {
+            "count": {str(len(named))},
+            "existence": {"yes" if named else "no"},
+            "colour": {thing["attributes"][0] for thing in named},
+            "position": {"left" if thing["x"] + thing["w"] / 2 < 80 else "right" for thing in named},
+            "subcategory": {thing["name"] for thing in named},
+        }
+        assert {question.main_answer} == expected[question.detailed]
+
+
+def test_questions_need_the_image():
+    corpus, answers = world("gqa"), defaultdict(Counter)
+    for question in corpus.train.questions():
+        answers[question.text][question.main_answer] += 1
+    val = list(corpus.tables["val"].questions())
+    blind = sum(q.main_answer in dict(answers[q.text].most_common(1)) for q in val) / len(val)
+    assert 0.2 < blind < 0.45
+
+
+def test_both_formats_hold_the_same_world():
+    gqa, vqa = (
+        [(q.id, q.image_id, q.text, q.targets) for q in world(name).train.questions()] for name in ("gqa", "vqa2")
+    )
+    assert gqa == vqa
+
+
+@pytest.mark.parametrize("name", ["gqa", "vqa2"])
+def test_substituted_words_are_absent_from_training(name):
+    corpus = world(name)
+    known = {word for text in corpus.train.stream("text") for word in text.rstrip("?").split()}
+    assert all(set(text.rstrip("?").split()) - known for text in corpus.tables["sps_word_b"].stream("text"))
+    assert corpus.photos().paths(corpus.train.image_ids.tolist(), "a test")
+
+
+def test_the_paraphraser_knows_synonyms_but_not_rare_ones():
+    words = {word for texts in lexicon.paraphrases().values() for text in texts for word in text.rstrip("?").split()}
+    assert all(concept.synonym in words and concept.rare_synonym not in words for concept in lexicon.CONCEPTS)
