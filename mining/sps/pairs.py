@@ -1,10 +1,8 @@
 """Writes pairs under the released file names, with a page of examples."""
 
 from collections.abc import Sequence
-from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 import numpy as np
 
@@ -12,18 +10,11 @@ from compvqa.sources.atomic import write_json, write_text
 from compvqa.sources.datasets.layouts import LAYOUTS, REDRAWN_PHOTOS
 from compvqa.sources.errors import UserError
 from compvqa.sources.io.predictions import vqa_id
+from compvqa.sources.io.templates import render
 from compvqa.sources.questions.question import Question
 
 _EXAMPLES = 50
-_PAGE = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>{title}</title>
-<style>body{{font:16px sans-serif;margin:2em}}td,th{{padding:.4em .8em;text-align:left;border-bottom:1px solid #ddd}}
-table{{border-collapse:collapse}}img{{max-width:320px;display:block}}</style>
-<h1>{title}</h1><p>{shown} of {count} pairs, drawn at random.</p>
-<table><tr><th>id<th>before (A)<th>after (B)<th>answer
-{rows}
-</table></html>
-"""
+_TEMPLATE = Path(__file__).with_suffix(".html")
 
 
 class Pair(NamedTuple):
@@ -44,8 +35,7 @@ def write_pairs(pairs: Sequence[Pair], kind: str, data_set: str, folder: Path) -
             write_json(paths[1], {"annotations": [_vqa_annotation(question) for question in questions]}, None)
     shown = [pairs[index] for index in np.random.default_rng(0).permutation(len(pairs))[:_EXAMPLES]]
     page = folder / f"sps-{kind}-examples.html"
-    rows = "\n".join(_row(pair) for pair in shown)
-    write_text(page, _PAGE.format(title=f"{kind} substitutions", shown=len(shown), count=len(pairs), rows=rows))
+    write_text(page, render(_TEMPLATE, kind=kind, shown=shown, count=len(pairs), photos=REDRAWN_PHOTOS))
     return page
 
 
@@ -64,11 +54,3 @@ def _vqa_annotation(question: Question) -> dict[str, Any]:
     answers = [{"answer": answer, "answer_id": number} for number, answer in enumerate(question.answers, 1)]
     types = {"question_type": question.question_type, "answer_type": question.answer_type}
     return {**_vqa_ids(question), **types, "multiple_choice_answer": question.main_answer, "answers": answers}
-
-
-def _row(pair: Pair) -> str:
-    before, after = (escape(question.text) for question in pair)
-    if pair.a.image_id != pair.b.image_id:
-        before += f'<img alt="original" src="{REDRAWN_PHOTOS}/{quote(pair.a.image_id)}.jpg">'
-        after += f'<img alt="redrawn" src="{REDRAWN_PHOTOS}/{quote(pair.b.image_id)}_hl.jpg">'
-    return f"<tr><td>{escape(pair.a.id)}<td>{before}<td>{after}<td>{escape(pair.a.main_answer or '')}"

@@ -1,46 +1,64 @@
-"""Line charts in SVG: each loss term over training, and scores against the number of supports."""
+"""Line charts: each loss term over training, and scores against the number of supports."""
 
+import io
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from html import escape
+from colorsys import hls_to_rgb
+from pathlib import Path
 
 import numpy as np
 
 from compvqa.evaluation.reports.comparison import Comparison
 from compvqa.evaluation.reports.run_records import ACCURACY, CONSISTENCY
+from compvqa.sources.io.templates import render
 
+_TEMPLATE = Path(__file__).with_suffix(".html")
 _MAX_POINTS = 150
+_STYLE = {
+    "axes.edgecolor": "#868e96",
+    "axes.formatter.useoffset": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.sans-serif": ["DejaVu Sans"],
+    "font.size": 8,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 4,
+    "svg.fonttype": "none",  # text, not outlines
+    "svg.hashsalt": "compvqa",  # ids are random otherwise
+}
 Curves = Mapping[str, np.ndarray]  # each [points, 2]
 
 
-def _colours(names: Iterable[str]) -> dict[str, str]:
-    return {name: f"hsl({(215 + index * 137) % 360} 65% 40%)" for index, name in enumerate(names)}
+def _colour(index: int) -> str:
+    """Hues a golden angle apart, so that any number of variants get different ones."""
+    channels = hls_to_rgb((215 + index * 137) % 360 / 360, 0.4, 0.65)
+    return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
 
-def _legend(colours: Mapping[str, str]) -> str:
-    keys = (f'<span class="key" style="color:{colour}">■ {escape(name)}</span>' for name, colour in colours.items())
-    return f"<p>{' '.join(keys)}</p>"
+def _svg(curves: Curves, colours: Mapping[str, str], x_label: str, dots: bool) -> str:
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    file = io.StringIO()
+    with style.context(_STYLE, after_reset=True):  # whatever the user's matplotlibrc says
+        figure = Figure(figsize=(3.7, 2.1), layout="constrained")
+        axes = figure.subplots()
+        for name, curve in curves.items():
+            axes.plot(*curve.T, color=colours[name], marker="o" if dots or len(curve) == 1 else "")
+        axes.set_xlabel(x_label)
+        axes.locator_params("x", integer=True, min_n_ticks=1, nbins=6)
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    svg = file.getvalue()
+    return svg[svg.index("<svg") :]  # an XML prologue has no place inside HTML
 
 
-def _chart(title: str, x_label: str, curves: Curves, colours: Mapping[str, str], dots: bool = False) -> str:
-    points = np.vstack(list(curves.values()))
-    low, high = points.min(axis=0), points.max(axis=0)
-
-    def placed(curve: np.ndarray) -> np.ndarray:
-        return (50, 165) + (curve - low) / (high - low).clip(min=1e-9) * (280, -155)
-
-    marks = []
-    for name, curve in curves.items():
-        line = " ".join(f"{x:.1f},{y:.1f}" for x, y in placed(curve))
-        marks.append(f'<polyline fill="none" stroke-width="1.5" stroke="{colours[name]}" points="{line}"/>')
-        if dots or len(curve) == 1:
-            marks += [f'<circle r="3" cx="{x:.1f}" cy="{y:.1f}" fill="{colours[name]}"/>' for x, y in placed(curve)]
-    ticks = [(41, 14, "end", f"{high[1]:.3g}"), (41, 168, "end", f"{low[1]:.3g}"), (190, 184, "middle", x_label)]
-    ticks += [(50, 184, "middle", f"{low[0]:.0f}"), (330, 184, "middle", f"{high[0]:.0f}")]
-    labels = "".join(f'<text x="{x}" y="{y}" text-anchor="{anchor}">{text}</text>' for x, y, anchor, text in ticks)
-    axes = f'<path d="M45 5V170H335" fill="none" stroke="#868e96"/>{labels}'
-    picture = f'<svg width="355" height="190">{axes}{"".join(marks)}</svg>'
-    return f"<figure><figcaption>{escape(title)}</figcaption>{picture}</figure>"
+def _section(
+    charts: Mapping[str, Curves], names: Iterable[str], x_label: str, *, intro: str = "", dots: bool = False
+) -> str:
+    """Titles and the legend are HTML: matplotlib would read `$x$` as maths, and its font lacks many scripts."""
+    colours = {name: _colour(index) for index, name in enumerate(names)}
+    drawn = {title: _svg(curves, colours, x_label, dots) for title, curves in charts.items() if curves}
+    return render(_TEMPLATE, intro=intro, colours=colours, charts=drawn) if drawn else ""
 
 
 def loss_curves(comparison: Comparison) -> str:
@@ -54,13 +72,8 @@ def loss_curves(comparison: Comparison) -> str:
         points = np.array([(step, np.mean(steps[step])) for step in sorted(steps)])
         return np.array([part.mean(axis=0) for part in np.array_split(points, min(len(points), _MAX_POINTS))])
 
-    colours = _colours(comparison.rows)
-    charts = [
-        _chart(term, "step", {name: curve(steps) for name, steps in variants.items()}, colours)
-        for term, variants in seen.items()
-    ]
-    intro = '<p class="quiet">Unweighted, and averaged over a variant\'s runs.</p>'
-    return intro + _legend(colours) + "".join(charts) if charts else ""
+    charts = {term: {name: curve(steps) for name, steps in variants.items()} for term, variants in seen.items()}
+    return _section(charts, comparison.rows, "step", intro="Unweighted, and averaged over a variant's runs.")
 
 
 def k_sweep(comparison: Comparison) -> str:
@@ -82,12 +95,11 @@ def k_sweep(comparison: Comparison) -> str:
         for label, line in series.items()
     }
 
-    colours, charts, rows = _colours(series), [], comparison.rows
+    charts, rows = {}, comparison.rows
     for column in comparison.sections.get(CONSISTENCY) or comparison.sections.get(ACCURACY, []):
-        curves = {
+        charts[column] = {
             label: np.array(points)
             for label, line in series.items()
             if (points := [(k, rows[name][column].mean) for k, name in sorted(line.items()) if column in rows[name]])
         }
-        charts += [_chart(column, "K (0 is the baseline)", curves, colours, dots=True)] if curves else []
-    return _legend(colours) + "".join(charts) if charts else ""
+    return _section(charts, series, "K (0 is the baseline)", dots=True)

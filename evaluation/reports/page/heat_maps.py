@@ -2,17 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from html import escape
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from compvqa.evaluation.reports.comparison import Comparison
 from compvqa.evaluation.reports.run_records import FinishedRun
+from compvqa.sources.io.templates import render
 from compvqa.sources.language.content_words import ConceptSpans
 from compvqa.sources.questions.holdout import HoldOutRule
 
+_TEMPLATE = Path(__file__).with_suffix(".html")
 _CONCEPTS = 16
 Cells = dict[tuple[str, str], list[int]]  # rows, by skill and concept
+
+
+class _Cell(NamedTuple):
+    mean: float  # percent
+    questions: int
+    held: bool
 
 
 def _rule(run: FinishedRun) -> HoldOutRule | None:
@@ -30,19 +39,17 @@ def _cells(run: FinishedRun, split: str) -> Cells:
     return cells
 
 
-def _map(variant: str, scores: np.ndarray, cells: Cells, concepts: Sequence[str], rule: HoldOutRule | None) -> str:
-    def cell(skill: str, concept: str) -> str:
-        if not (rows := cells.get((skill, concept))):
-            return "<td></td>"
-        mean, held = 100 * scores[rows].mean(), rule and concept in rule.concepts and rule.skill in (None, skill)
-        style = f"background:hsl(210 75% {97 - 0.35 * mean:.0f}%)"
-        return f'<td class="{"held" if held else ""}" style="{style}" title="{len(rows)} questions">{mean:.0f}</td>'
+def _map(
+    scores: np.ndarray, cells: Cells, concepts: Sequence[str], rule: HoldOutRule | None
+) -> dict[str, list[_Cell | None]]:
+    """For each skill, a cell per concept."""
+
+    def cell(skill: str, concept: str) -> _Cell | None:
+        held = rule is not None and concept in rule.concepts and rule.skill in (None, skill)
+        return _Cell(100 * scores[rows].mean(), len(rows), held) if (rows := cells.get((skill, concept))) else None
 
     skills = sorted({skill for skill, concept in cells if concept in concepts})
-    header = "".join(f"<th>{escape(concept)}</th>" for concept in concepts)
-    body = "".join(f"<tr><th>{escape(s)}</th>{''.join(cell(s, c) for c in concepts)}</tr>" for s in skills)
-    table = f'<table class="heat"><tr><th></th>{header}</tr>{body}</table>'
-    return f"<figure><figcaption>{escape(variant)}</figcaption>{table}</figure>"
+    return {skill: [cell(skill, concept) for concept in concepts] for skill in skills}
 
 
 def heat_maps(comparison: Comparison) -> str:
@@ -50,7 +57,7 @@ def heat_maps(comparison: Comparison) -> str:
     groups: dict[str | None, list[FinishedRun]] = defaultdict(list)
     for run in comparison.runs:
         groups[run.holdout].append(run)
-    blocks: list[str] = []
+    blocks = []
     for holdout, runs in sorted(groups.items(), key=lambda item: item[0] is None):
         first = max(runs, key=lambda run: "concepts" in run.manifest["mining"])
         split = next((column.name for column in first.columns if column.name in first.metrics), None)
@@ -64,10 +71,6 @@ def heat_maps(comparison: Comparison) -> str:
         scores, asked = defaultdict(list), f"questions.{split}"
         for run in (run for run in runs if run.manifest["data"].get(asked) == first.manifest["data"][asked]):
             scores[run.variant].append(run.records(split)["score"].to_numpy())
-        maps = "".join(_map(name, np.mean(each, axis=0), cells, concepts, rule) for name, each in scores.items())
-        title = escape(f"{split}, with {holdout or 'nothing'} held out")
-        blocks.append(
-            f'<details{"" if blocks else " open"}><summary>{title}</summary><div class="wide">{maps}</div></details>'
-        )
-    intro = "The mean over seeds, on the commonest concepts. Skills are by rule. Framed cells had no training labels."
-    return f'<p class="quiet">{intro}</p>{"".join(blocks)}' if blocks else ""
+        maps = {name: _map(np.mean(each, axis=0), cells, concepts, rule) for name, each in scores.items()}
+        blocks.append({"split": split, "holdout": holdout, "concepts": concepts, "maps": maps})
+    return render(_TEMPLATE, blocks=blocks) if blocks else ""
