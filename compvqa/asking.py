@@ -9,14 +9,13 @@ from PIL import Image
 
 from compvqa.config import Experiment
 from compvqa.datamodules import Regions
-from compvqa.evaluating import restored_backbone
 from compvqa.evaluation.reports.example_pictures import with_boxes
-from compvqa.lightning_modules import ClassifierBackbone
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
-from compvqa.mining.encoders.feature_extraction import extractor_name, load_extractor
 from compvqa.preparation import check_features, photo_extractor
 from compvqa.run.folder import RunFolder
+from compvqa.run.image_input import image_input
 from compvqa.run.region_ranking import ground_words
+from compvqa.run.restoring import restored_backbone
 from compvqa.run.results import mined_concepts
 from compvqa.sources.atomic import atomic_file
 from compvqa.sources.corpus import open_corpus
@@ -52,12 +51,7 @@ def ask(
             raise UserError(f"The data root has no photo of image {image} to draw on.")
         spans = ConceptSpans(mined_concepts(run.manifest()["mining"]))(question)
         _save(with_boxes(load_photo(photo), ground_words(backbone, [question], regions, [spans])[0]), Path(save), photo)
-    fused = backbone(backbone.tokeniser([question]), regions)
-    if not isinstance(backbone, ClassifierBackbone):
-        return [(backbone.answer(fused)[0], None)]
-    logits = backbone.logits(fused)[0]
-    best = logits.argsort(descending=True)[:top].tolist()
-    return [(backbone.blueprint.answers[index], float(logits[index].sigmoid())) for index in best]
+    return backbone.best_answers(backbone(backbone.tokeniser([question]), regions), top)
 
 
 def _save(picture: Image.Image, path: Path, original: Path) -> None:
@@ -73,10 +67,8 @@ def _regions(
 ) -> tuple[tuple[np.ndarray, np.ndarray], Path | None]:
     """The image's features and boxes, and its photo if there is one."""
     data, extractor = experiment.config.data, saved["features"]["extractor"]
-    if (grid := experiment.backbone_settings.pixels) and Path(image).is_file():
-        return grid.regions(load_photo(Path(image))), Path(image)
-    if extractor == extractor_name(data.features.from_photos) and Path(image).is_file():
-        return load_extractor(data.features.from_photos, "cpu")([load_photo(Path(image))])[0], Path(image)
+    if Path(image).is_file() and (found := image_input(experiment).regions(Path(image), saved["features"])):
+        return found, Path(image)
     corpus = open_corpus(
         data, training=False, answers=saved["blueprint"]["answers"], extract=photo_extractor(experiment)
     )

@@ -6,23 +6,22 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from compvqa.commands.arguments import build_parser
+from compvqa.configuration.registry import COMMANDS
 from compvqa.sources.errors import UserError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # batch jobs often have an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    parser = build_parser()
-    options, rest = parser.parse_known_args(arguments)
-    if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    options.overrides = getattr(options, "overrides", []) + rest  # overrides may follow a flag
     try:
-        return _COMMANDS[options.command](options) or 0
+        options = _parse(list(sys.argv[1:] if arguments is None else arguments))
+        run = _COMMANDS.get(options.command) or import_module(COMMANDS[options.command][1]).run
+        return run(options) or 0
     except UserError as error:
         print(f"compvqa: {error}", file=sys.stderr)
         return 2
@@ -41,6 +40,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("compvqa: interrupted. The same command goes on from the last saved state.", file=sys.stderr)
         return 130
+
+
+def _parse(words: list[str]) -> Namespace:
+    parser = build_parser(words)
+    options, rest = parser.parse_known_args(words)
+    if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.overrides = getattr(options, "overrides", []) + rest  # overrides may follow a flag
+    return options
 
 
 def _experiment(options: Namespace) -> Any:
@@ -141,11 +149,12 @@ def _eval(options: Namespace) -> None:
 
 
 def _show(run: Any) -> None:
-    from compvqa.evaluation.reports.text_tables import describe_metrics
+    from compvqa.evaluation.reports.summary import describe_metrics
     from compvqa.sources.progress import launcher_rank
 
     if launcher_rank() == 0:
-        print(f"{describe_metrics(run.metrics())}\nResults are in {run.path}")
+        data = run.experiment().config.data
+        print(f"{describe_metrics(run.metrics(), data.name, data.benchmarks)}\nResults are in {run.path}")
 
 
 def _ask(options: Namespace) -> None:
@@ -208,7 +217,7 @@ def _demo(options: Namespace) -> None:
 
 def _score(options: Namespace) -> None:
     from compvqa.commands.score import score_files
-    from compvqa.evaluation.reports.text_tables import describe_scores
+    from compvqa.evaluation.reports.summary import describe_scores
 
     scores = score_files(options)
     print(json.dumps(scores) if options.json else describe_scores(scores))
@@ -219,12 +228,6 @@ def _submission(options: Namespace) -> None:
 
     count = write_submission(options.server, options.questions, options.predictions, options.out)
     print(f"Wrote {count} answers to {options.out}")
-
-
-def _build_sps(options: Namespace) -> None:
-    from compvqa.commands.build_sps import build_pairs
-
-    print(build_pairs(options))
 
 
 _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
@@ -242,5 +245,4 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "demo": _demo,
     "score": _score,
     "submission": _submission,
-    "build-sps": _build_sps,
 }

@@ -13,13 +13,13 @@ from compvqa.callbacks.control.run_logger import WandbSettings
 from compvqa.configuration.compose import compose, find_experiment
 from compvqa.configuration.keys import essential, flatten
 from compvqa.configuration.messages import validated
-from compvqa.configuration.registry import BUILT_IN, find_class
+from compvqa.configuration.registry import HOLDOUT_STEP, find_class, find_model_class
 from compvqa.configuration.trainer import TrainerSettings
 from compvqa.datamodules import DataSettings
 from compvqa.datamodules.plan import AuxiliarySettings
+from compvqa.evaluation.metrics.scorer import scorer_class
 from compvqa.launch.slurm_script import ClusterSettings
-from compvqa.lightning_modules import Backbone, BackboneSettings, Regulariser
-from compvqa.lightning_modules.backbones.zero_shot import ZeroShot
+from compvqa.lightning_modules import Backbone, BackboneSettings, Regulariser, ZeroShotModel
 from compvqa.lightning_modules.optimisation import OptimiserSettings
 from compvqa.mining import MiningStep
 from compvqa.sources.cache import digest
@@ -50,7 +50,7 @@ class Config(Settings):
 @dataclass(frozen=True)
 class Experiment:
     config: Config
-    backbone_class: type[Backbone] | type[ZeroShot]
+    backbone_class: type[Backbone] | type[ZeroShotModel]
     backbone_settings: BackboneSettings
     regularisers: list[Regulariser]  # the active ones
     mining: dict[str, MiningStep]  # those that are needed, each after what it needs
@@ -74,7 +74,13 @@ class Experiment:
         return Path("runs", "-".join(filter(None, parts)))
 
     def plugin_classes(self) -> list[type]:
-        return [self.backbone_class, *map(type, self.regularisers), *map(type, self.mining.values())]
+        data = self.config.data
+        models = [self.backbone_class, *map(type, self.regularisers), *map(type, self.mining.values())]
+        return [*models, *data.plugin_classes(), scorer_class(type(data.data_set))]
+
+    def approximations(self) -> list[str]:
+        """The cheaper methods that its regularisers use in place of their papers', which every report must name."""
+        return [name for regulariser in self.regularisers for name in regulariser.approximations()]
 
 
 def load_experiment(name: str | Path, overrides: Sequence[str] = ()) -> Experiment:
@@ -84,12 +90,9 @@ def load_experiment(name: str | Path, overrides: Sequence[str] = ()) -> Experime
 
 def check_experiment(values: Mapping[str, Any]) -> Experiment:
     config = validated(Config, values)
-    zero_shot = str(config.backbone.get("type")) in BUILT_IN["zero-shot model"]
-    if zero_shot and config.trainer.trains:
+    backbone_class = find_model_class(config.backbone.get("type"), "backbone.type")
+    if config.trainer.trains and not issubclass(backbone_class, Backbone):
         raise UserError("A zero-shot model cannot be trained, so trainer.max_epochs must be 0.")
-    backbone_class = find_class(
-        "zero-shot model" if zero_shot else "backbone", config.backbone.get("type"), "backbone.type"
-    )
     backbone_settings = validated(backbone_class.settings_type, config.backbone, "backbone")
     regularisers = []
     for name, block in config.regularisers.items():
@@ -121,8 +124,7 @@ def check_experiment(values: Mapping[str, Any]) -> Experiment:
     for name in config.mining:  # a misspelling is an error even where the step is not needed
         mining_step(name)
     if config.trainer.trains:
-        # A hold-out needs concepts for its leak audit, and so that a baseline's records name the same ones.
-        need(["concepts"] * bool(config.data.holdout) + [name for each in active for name in each.mining_steps()])
+        need([HOLDOUT_STEP] * bool(config.data.holdout) + [name for each in active for name in each.mining_steps()])
     complete = {
         "checkpoint": _checkpoint_settings(config),
         "data": _reading_photos(config.data) if backbone_settings.pixels else config.data,

@@ -1,19 +1,16 @@
 """`compvqa eval`: score a finished run, or an experiment's initial weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from compvqa.config import Experiment, check_experiment
 from compvqa.configuration.compose import parse_overrides
 from compvqa.configuration.keys import essential
-from compvqa.configuration.registry import find_class
 from compvqa.datamodules import VqaDataModule
 from compvqa.launch.trainer import build_trainer
-from compvqa.lightning_modules import Backbone, Blueprint, VqaModule
+from compvqa.lightning_modules import Backbone, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
 from compvqa.preparation import (
     check_features,
@@ -23,46 +20,22 @@ from compvqa.preparation import (
     on_local_disk,
     photo_extractor,
 )
+from compvqa.run.answering import EvaluationProgress, run_model
 from compvqa.run.folder import RunFolder
-from compvqa.run.results import EvaluationProgress, mined_concepts, run_model, write_results
+from compvqa.run.restoring import checkpoint_facts, restored_backbone
+from compvqa.run.results import mined_concepts, write_results
 from compvqa.run.zero_shot import zero_shot_outputs
 from compvqa.sources.cache import digest
 from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import launcher_rank, notice
-from compvqa.sources.questions.answers import answers_digest
 
 # The checkpoint fixes these, so an override would be recorded and have no effect.
 _TRAINED = """
     seed preset backbone. regularisers. optimiser. mining. auxiliary.
-    data.answers. data.set_aside data.holdout data.concept_groups data.author_labels
+    data.answers. data.set_aside data.holdout data.concept_groups
 """
 _ONE_DEVICE = ("trainer.devices=1", "trainer.num_nodes=1", "trainer.accelerator=auto", "data.features.stage_to=null")
-
-
-def backbone_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The weights to evaluate: their moving average, in a run that keeps one."""
-    weights = checkpoint["state_dict"].items()
-    own = {name.removeprefix("backbone."): tensor for name, tensor in weights if name.startswith("backbone.")}
-    return own | checkpoint[SECTION]["averaged_weights"]
-
-
-def restored_backbone(checkpoint: Mapping[str, Any]) -> Backbone:
-    """Rebuild a backbone from its checkpoint alone, with no data and no network."""
-    saved = checkpoint[SECTION]
-    blueprint = Blueprint.model_validate(saved["blueprint"])
-    if answers_digest(blueprint.answers) != saved["answers_digest"]:
-        raise UserError("The checkpoint's answer list does not match its digest: the file was edited.")
-    kind = find_class("backbone", saved["backbone"]["type"], "The checkpoint's backbone")
-    backbone = kind(kind.settings_type.model_validate(saved["backbone"]), blueprint)
-    backbone.load_state_dict(backbone_weights(checkpoint))
-    return backbone
-
-
-def checkpoint_facts(trained: Experiment, name: str, checkpoint: Mapping[str, Any], sources: Any) -> dict[str, Any]:
-    split = "val less the rephrased questions" if trained.config.data.rephrasings else "val"
-    selection = {"checkpoint": name, "selected_on": split if name == "best" else None}
-    return {**selection, "step": checkpoint[SECTION]["task_step"], "sources": sources}
 
 
 def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
@@ -79,7 +52,9 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
         return evaluate_initial_weights(experiment)
     before, now = essential(trained.flat()), essential(experiment.flat())
     changed = sorted(key for key in {*before, *now} if before.get(key) != now.get(key) and key != "data.root")
-    if fixed := [key for key in changed if key.startswith(tuple(_TRAINED.split()))]:
+    own = (f"data.{key}" for kind in trained.config.data.plugin_classes() for key in kind.fixed_by_training)
+    trained_keys = (*_TRAINED.split(), *own)
+    if fixed := [key for key in changed if key.startswith(trained_keys)]:
         raise UserError(f"Training fixed {some_of(fixed)}, so an evaluation cannot change it.")
 
     # The run's own choice stands unless it is overridden: val may not be among the splits now.

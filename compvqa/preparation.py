@@ -1,9 +1,7 @@
 """Everything that happens before a Trainer exists: converting, checking, mining and building the model."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,10 +12,12 @@ from compvqa.datamodules import StepPlan
 from compvqa.datamodules.vqa_datamodule import Training
 from compvqa.evaluation.metrics.grounding_recall import grounding_cases
 from compvqa.evaluation.splits import score_all
+from compvqa.launch.topology import preparation_device
 from compvqa.lightning_modules import Backbone
 from compvqa.lightning_modules.vqa_module import torch_seed
 from compvqa.mining import Mine
-from compvqa.mining.encoders.feature_extraction import PendingStore, extract_store, extractor_name, load_extractor
+from compvqa.mining.encoders.feature_extraction import PendingStore
+from compvqa.run.image_input import image_input
 from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.corpus.inputs import Inputs, find_inputs, parts_to_download
@@ -26,15 +26,23 @@ from compvqa.sources.errors import UserError
 from compvqa.sources.io.packed_texts import Texts
 from compvqa.sources.progress import notice
 from compvqa.sources.questions.answers import read_answer_list
-from compvqa.sources.vision.pixels import checked_pixel_store
-from compvqa.sources.vision.redrawn import Extract
 from compvqa.sources.vision.staging import staged
+from compvqa.sources.vision.store import Extract
 
 
 @dataclass(frozen=True)
 class Prepared:
     corpus: Corpus
     mined: dict[str, Artefact]
+
+    @property
+    def reports(self) -> dict[str, dict[str, Any]]:
+        return {name: artefact.report for name, artefact in self.mined.items()}
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """What each mined set was made with, which the results name."""
+        return {name: report["source"] for name, report in self.reports.items() if "source" in report}
 
     def fingerprints(self) -> dict[str, Any]:
         mined = {f"mining.{name}": artefact.fingerprint for name, artefact in self.mined.items()}
@@ -63,18 +71,12 @@ def fetch_models(experiment: Experiment) -> None:
     experiment.backbone_class.fetch(experiment.backbone_settings, inputs.root)
     for step in experiment.mining.values():
         step.fetch(inputs.root)
-    if not (inputs.features or inputs.missing["features"] or experiment.backbone_settings.pixels):
-        load_extractor(data.features.from_photos, "cpu")
+    if not (inputs.features or inputs.missing["features"]):
+        image_input(experiment).fetch()
 
 
 def photo_extractor(experiment: Experiment) -> Extract | None:
-    """None for weights that need published features, which hours of extraction would not give."""
-    features, pretrained = experiment.config.data.features, experiment.backbone_settings.pretrained
-    if grid := experiment.backbone_settings.pixels:
-        return partial(checked_pixel_store, grid)
-    if pretrained and pretrained.extractor not in (None, extractor_name(features.from_photos)):
-        return None
-    return partial(extract_store, features.from_photos, features.dtype, mining_device(experiment))
+    return image_input(experiment).extractor()
 
 
 def checked_corpus(experiment: Experiment) -> Corpus:
@@ -88,9 +90,7 @@ def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
     Returns:
         The fingerprints that are known by then, and the run's length in steps.
     """
-    extract = photo_extractor(experiment)
-    pending = partial(PendingStore, extractor_name(experiment.config.data.features.from_photos))
-    corpus = _checked(experiment, pending if extract and not experiment.backbone_settings.pixels else extract)
+    corpus = _checked(experiment, image_input(experiment).extractor(dry=True))
     known = corpus.fingerprints()
     if isinstance(corpus.store, PendingStore):
         known = {key: value for key, value in known.items() if not key.startswith("features.")}
@@ -98,7 +98,7 @@ def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
 
 
 def finished_corpus(experiment: Experiment) -> Corpus:
-    """As `checked_corpus`, without rehearsing the scoring that a finished run has already passed."""
+    """As `checked_corpus`, without the dry run of the scoring, which a finished run has already passed."""
     return _opened(experiment, photo_extractor(experiment))
 
 
@@ -114,10 +114,10 @@ def _opened(experiment: Experiment, extract: Extract | None) -> Corpus:
 
 def _checked(experiment: Experiment, extract: Extract | None) -> Corpus:
     corpus = _opened(experiment, extract)
-    # A rehearsal, so that what cannot be scored does not surface only after training.
+    # A dry run, so that what cannot be scored does not surface only after training.
     score_all(corpus, {split: [""] * len(corpus.tables[split]) for split in corpus.settings.evaluation_splits})
     if "val" in corpus.tables and (rows := corpus.selection_rows) is not None and not len(rows):
-        raise UserError("Every val question is in VQA-Rephrasings, so none is left to select a checkpoint on.")
+        raise UserError("Every val question is in a benchmark, so none is left to select a checkpoint on.")
     for split in corpus.settings.evaluate:
         grounding_cases(corpus, split)
     return corpus
@@ -159,7 +159,7 @@ def initial_backbone(experiment: Experiment, corpus: Corpus) -> Backbone:
 def look_up_words(backbone: Backbone, corpus: Corpus, mined: Mapping[str, Artefact]) -> None:
     """Show the backbone all that it will read: the questions of every split, and mined texts such as supports."""
     questions = (text for table in corpus.tables.values() for text in table.stream("text"))
-    others = (text for each in mined.values() if (each.folder / "texts.bin").exists() for text in Texts(each.folder))
+    others = (text for each in mined.values() for text in Texts.found_in(each.folder))
     backbone.look_up_words(chain(questions, others), corpus.root)
 
 
@@ -193,9 +193,4 @@ def plan_training(experiment: Experiment, prepared: Prepared, backbone: Backbone
 
 
 def mining_device(experiment: Experiment) -> str:
-    trainer = experiment.config.trainer
-    if trainer.accelerator == "cpu" or not torch.cuda.is_available():
-        return "cpu"
-    local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
-    devices = trainer.devices if isinstance(trainer.devices, list) else range(torch.cuda.device_count())
-    return f"cuda:{devices[local_rank % len(devices)]}"
+    return preparation_device(experiment.config.trainer)

@@ -1,20 +1,25 @@
-"""Files for the GQA and VQA evaluation servers, which take days to reject an incomplete one."""
+"""Files for the data sets' evaluation servers, which take days to reject an incomplete one."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from compvqa.sources.datasets.layouts import LAYOUTS
+from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.progress import notice, progress
+from compvqa.sources.registry import DATA_SETS, data_set_class
 
-# What each server wants: GQA's submission_all, and all of test2015 even for a test-dev score.
-_SERVERS = {"gqa": ("gqa", 4_237_524, "submission_all"), "vqa": ("vqa2", 447_793, "test2015")}
+
+def servers() -> dict[str, str]:
+    """Each server's name on the command line, with its data set's."""
+    return {kind.command: name for name in DATA_SETS if (kind := data_set_class(name)).server}
 
 
 def write_submission(server: str, questions: Sequence[Path], predictions: Sequence[Path], out: Path) -> int:
     """Write exactly one answer per question, or nothing. Returns how many."""
-    data_set, expected, wanted = _SERVERS[server]
+    data_set = CorpusSettings(name=servers()[server]).data_set
+    assert data_set.server is not None
+    wanted, expected = data_set.server
     if out.resolve() in [path.resolve() for path in (*questions, *predictions)]:
         raise UserError(f"--out would overwrite the input {out}.")
     answers: dict[str, str] = {}
@@ -22,12 +27,12 @@ def write_submission(server: str, questions: Sequence[Path], predictions: Sequen
         for key, answer in read_predictions(path).items():
             if answers.setdefault(key, answer) != answer:
                 raise UserError(f"{path} answers question {key} differently from an earlier file.")
-    ids = [question.id for question in progress(LAYOUTS[data_set].read(questions), "checking", unit=" questions")]
+    ids = [question.id for question in progress(data_set.read(questions), "checking", unit=" questions")]
     if missing := [key for key in ids if key not in answers]:
         raise UserError(f"{len(missing)} of {len(ids)} questions have no prediction ({some_of(missing)}).")
     if not ids:
         raise UserError(f"{some_of(questions)} holds no questions.")
     if len(ids) != expected:
         notice(f"Warning: these are {len(ids)} questions, and the server's {wanted} file has {expected}.")
-    LAYOUTS[data_set].write_predictions(out, {key: answers[key] for key in ids})
+    data_set.write_predictions(out, {key: answers[key] for key in ids})
     return len(ids)

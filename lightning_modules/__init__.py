@@ -1,4 +1,4 @@
-"""The LightningModule, and the surfaces that backbones and regularisers implement."""
+"""The LightningModule, and the interfaces that backbones and regularisers implement."""
 
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from compvqa.lightning_modules.passes import Encoding, Fused, TaskPass, Term
     from compvqa.lightning_modules.regulariser import Regulariser, RegulariserSettings
     from compvqa.lightning_modules.vqa_module import VqaModule
+    from compvqa.lightning_modules.zero_shot_model import ZeroShotModel
 else:  # so that the tensor code here loads without the config and data libraries
     __getattr__ = lazy_names(
         __name__,
@@ -18,6 +19,7 @@ else:  # so that the tensor code here loads without the config and data librarie
             "passes": "Encoding Fused TaskPass Term",
             "regulariser": "Regulariser RegulariserSettings",
             "vqa_module": "VqaModule",
+            "zero_shot_model": "ZeroShotModel",
         },
     )
 
@@ -33,4 +35,5 @@ __all__ = [
     "TaskPass",
     "Term",
     "VqaModule",
+    "ZeroShotModel",
 ]

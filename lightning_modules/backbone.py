@@ -1,4 +1,4 @@
-"""The surface that every backbone offers: its passes, and how it is designed, initialised and optimised."""
+"""The interface that every backbone offers: its passes, and how it is designed, initialised and optimised."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
@@ -74,6 +74,10 @@ class Backbone(Passes):
     @abstractmethod
     def answer(self, fused: Fused) -> list[str]: ...
 
+    def best_answers(self, fused: Fused, count: int) -> list[tuple[str, float | None]]:
+        """For the first row: up to `count` answers, best first, with their scores if the model has any."""
+        return [(self.answer(fused)[0], None)]
+
     def run_layer(self, layer: Callable[..., Any], *inputs: Any) -> Any:
         """`layer(*inputs)`, under activation checkpointing if that is set."""
         if self.settings.activation_checkpointing and torch.is_grad_enabled():
@@ -93,3 +97,8 @@ class ClassifierBackbone(ClassifierPasses, Backbone):
         if logits.isnan().any():  # argmax would still name an answer
             raise UserError("The model's logits are NaN, so it has no answers. Try trainer.precision=32-true.")
         return [self.blueprint.answers[index] for index in logits.argmax(dim=1).tolist()]
+
+    def best_answers(self, fused: Fused, count: int) -> list[tuple[str, float | None]]:
+        logits = self.logits(fused)[0]
+        best = logits.argsort(descending=True)[:count].tolist()
+        return [(self.blueprint.answers[index], float(logits[index].sigmoid())) for index in best]

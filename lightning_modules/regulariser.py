@@ -1,4 +1,4 @@
-"""The surface that every regulariser offers."""
+"""The interface that every regulariser offers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch import nn
 
 from compvqa.datamodules import Draws
+from compvqa.evaluation.reports.axes import Axis
 from compvqa.lightning_modules.backbone import Backbone
 from compvqa.lightning_modules.passes import TaskPass, Term
 from compvqa.sources.cache import Artefact
@@ -47,6 +48,14 @@ class Regulariser(Callback, ABC):
 
     def caveats(self) -> list[str]:
         """What a reader of the run's results must know about these settings."""
+        return []
+
+    def approximations(self) -> list[str]:
+        """Short names for the cheaper methods that these settings use. Reports and W&B add them to the run's name."""
+        return []
+
+    def axes(self) -> list[Axis]:
+        """The settings against which a report plots scores, where runs differ in them."""
         return []
 
     def mining_steps(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The surface that every mining step offers."""
+"""The interface that every mining step offers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

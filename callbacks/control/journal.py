@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from compvqa.callbacks.control.run_logger import RunLogger
 from compvqa.datamodules import Batch, VqaDataModule
+from compvqa.evaluation.metrics.scorer import built_in_scorers, scorer_of
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import notice, progress
 
@@ -71,7 +73,7 @@ class Journal(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         scores = self._data.score("val", pl_module.answers)
         self.val_accuracy = scores["accuracy"]
-        self._logger.log_metrics(numeric_scores("val", scores))
+        self._logger.log_metrics(numeric_scores("val", scores, scorer_of(self._data.settings.data_set).breakdowns))
         if self._show_progress:
             notice(f"step {pl_module.task_steps_done}: val accuracy {scores['accuracy']:.2f}")
 
@@ -90,11 +92,17 @@ def diverged(what: str, task_step: int) -> UserError:
     )
 
 
-def numeric_scores(split: str, scores: dict[str, Any]) -> dict[str, float]:
-    """A scorer's figures under flat names, such as `val/accuracy` and `val/per_structural/query`."""
+def numeric_scores(split: str, scores: dict[str, Any], breakdowns: Sequence[str] | None = None) -> dict[str, float]:
+    """A scorer's figures under flat names, such as `val/accuracy` and `val/<breakdown>/<group>`.
+
+    Args:
+        breakdowns: the ones to include; by default those that the built-in scorers log.
+    """
+    if breakdowns is None:
+        breakdowns = [name for scorer in built_in_scorers() for name in scorer.breakdowns]
     flat: dict[str, float] = {}
     for name, value in scores.items():
-        if isinstance(value, dict) and name in ("per_structural", "per_semantic", "per_answer_type"):
+        if isinstance(value, dict) and name in breakdowns:
             flat |= {f"{split}/{name}/{key}": group["accuracy"] for key, group in value.items()}
         elif name == "grounding_recall":
             flat |= numeric_scores(f"{split}/{name}", value)

@@ -9,7 +9,9 @@ from pydantic import NonNegativeFloat, PositiveInt
 from compvqa.callbacks.sups.bank import Bank
 from compvqa.callbacks.sups.draws import SupportDraws
 from compvqa.callbacks.sups.objective import Pool, SupsObjective
+from compvqa.callbacks.sups.reporting import support_axis
 from compvqa.datamodules import Draws
+from compvqa.evaluation.reports.axes import Axis
 from compvqa.lightning_modules import Backbone, Regulariser, RegulariserSettings, TaskPass, Term
 from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus
@@ -77,6 +79,12 @@ class Sups(Regulariser):
     def caveats(self) -> list[str]:
         shortcut = self.settings.shortcut
         return [f"SUPS with shortcut={shortcut} is a cheaper method, not the paper's."] * (shortcut != "none")
+
+    def approximations(self) -> list[str]:
+        return [self.settings.shortcut] * (self.settings.shortcut != "none")
+
+    def axes(self) -> list[Axis]:
+        return [support_axis(self.name, self.settings.modality)]
 
     @cached_property
     def _bank(self) -> Bank:

@@ -1,16 +1,20 @@
 """The command line's arguments."""
 
 from argparse import ArgumentParser
+from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from compvqa import __version__
+from compvqa.configuration.registry import COMMANDS
 
 _FILE: dict[str, Any] = {"type": Path, "metavar": "FILE"}
 _FILES: dict[str, Any] = {**_FILE, "nargs": "+"}
 
 
-def build_parser() -> ArgumentParser:
+def build_parser(words: Sequence[str] | None = None) -> ArgumentParser:
+    """Given the command line's `words`, only that command's plug-ins are loaded, so that the others start at once."""
     parser = ArgumentParser(prog="compvqa", description="Compositional generalisation in visual question answering.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -23,9 +27,16 @@ def build_parser() -> ArgumentParser:
             subparser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
         return subparser
 
+    def is_needed(name: str) -> bool:
+        return words is None or name in words[:1]
+
     command("list", "list the shipped experiments and sweeps")
     command("config", "check an experiment and print its resolved config", "NAME|FILE")
-    data = command("data", "download a data set into data.root, resumably", "gqa|vqa2|vqacp2")
+    data = command("data", "download a data set into data.root, resumably", "DATA_SET")
+    if is_needed("data"):
+        from compvqa.sources.datasets.catalogue import downloadable
+
+        data.epilog = f"DATA_SET is one of {', '.join(downloadable())}, or the import path of your own."
     data.add_argument("--only", nargs="+", choices=("questions", "features", "photos"))
     data.add_argument("--mirror", metavar="URL", help="a server that has the same archives under this URL")
     prepare = command("prepare", "fetch, convert and mine what an experiment needs", "NAME|FILE")
@@ -52,59 +63,22 @@ def build_parser() -> ArgumentParser:
     compare.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     compare.add_argument("--out", type=Path, metavar="DIR", help="write report.html, .md, .csv and .tex there")
     command("holdouts", "count the skills paper's 17 hold-outs in an experiment's data", "NAME|FILE")
-    command("demo", "train and compare a baseline and both methods on the toy world")
-    _add_scorers(command("score", "score anyone's predictions"))
+    command("demo", "train and compare a baseline and both methods on synthetic data")
+    score = command("score", "score anyone's predictions")
+    if is_needed("score"):
+        from compvqa.commands.score import add_arguments
+
+        add_arguments(score, next((word for word in (words or ())[1:2] if "." in word), None))
     submission = command("submission", "write a file for an evaluation server, if the predictions are complete")
-    submission.add_argument("server", choices=("gqa", "vqa"))
+    if is_needed("submission"):
+        from compvqa.evaluation.server_files import servers
+
+        submission.add_argument("server", choices=list(servers()))
     submission.add_argument("--questions", required=True, help="all that the server asks", **_FILES)
     submission.add_argument("--predictions", required=True, **_FILES)
     submission.add_argument("--out", required=True, **_FILE)
-    _add_builders(command("build-sps", "build substitution pairs from a GQA-style or VQA-style split"))
+    for name, (text, module) in COMMANDS.items():
+        own = command(name, text)
+        if is_needed(name):
+            import_module(module).add_arguments(own)
     return parser
-
-
-def _add_scorers(score: ArgumentParser) -> None:
-    benchmarks = score.add_subparsers(dest="benchmark", required=True)
-    gqa = benchmarks.add_parser("gqa", help="GQA's official metrics")
-    gqa.add_argument("--choices", help="for validity and plausibility", **_FILES)
-    gqa.add_argument("--attentions", help="for grounding", **_FILE)
-    gqa.add_argument("--scenes", help="scene graphs, for grounding", **_FILE)
-    vqa = benchmarks.add_parser("vqa", help="VQA accuracy")
-    rephrasings = benchmarks.add_parser("rephrasings", help="VQA-Rephrasings: ORI, REP and CS(k)")
-    ood = benchmarks.add_parser("ood", help="GQA-OOD: head, tail and their gap")
-    ood.add_argument("--truth", type=Path, nargs=2, required=True, metavar=("HEAD", "TAIL"))
-    sps = benchmarks.add_parser("sps", help="accuracy and consistency on one substitution pair, or HM on three")
-    for name in ("--truth", "--predictions"):
-        sps.add_argument(
-            name, required=True, help="A B, or those of word, visual entity and referent in turn", **_FILES
-        )
-    sps.add_argument("--correct", choices=("above_zero", "full", "soft"), default="above_zero", help="for VQA scores")
-    for each in (gqa, vqa, rephrasings):
-        each.add_argument("--truth", required=True, **_FILES)
-    for each in (gqa, vqa, rephrasings, ood):
-        each.add_argument("--predictions", required=True, **_FILE)
-        each.add_argument("--partial", action="store_true", help="score only the questions that have a prediction")
-    for each in (vqa, rephrasings, sps):
-        each.add_argument("--rule", choices=("official", "legacy", "normalized"), default="official")
-    for each in (gqa, vqa, rephrasings, ood, sps):
-        each.add_argument("--json", action="store_true")
-
-
-def _add_builders(build: ArgumentParser) -> None:
-    kinds = build.add_subparsers(dest="kind", required=True)
-    word = kinds.add_parser("word", help="synonyms from WordNet")
-    word.add_argument("--vocabulary", default=[], help="the questions whose words a model knows", **_FILES)
-    word.add_argument("--keep", nargs="+", default=[], metavar="WORD", help="words to leave alone")
-    referent = kinds.add_parser("referent", help="descriptions from scene graphs")
-    referent.add_argument("--hypernyms", help="a table of name and hypernym, which overrides WordNet", **_FILE)
-    entity = kinds.add_parser("visual-entity", help="objects redrawn by GLIGEN")
-    entity.add_argument("--photos", type=Path, required=True, metavar="FOLDER")
-    entity.add_argument("--model", help="a GLIGEN inpainting pipeline: a hub name or a folder")
-    entity.add_argument("--steps", type=int, default=50)
-    for each in (word, referent, entity):
-        each.add_argument("--questions", required=True, help="for VQA, with the annotations", **_FILES)
-        each.add_argument("--out", type=Path, required=True, metavar="FOLDER")
-    for each in (word, referent):
-        each.add_argument("--wordnet", type=Path, metavar="FOLDER")
-    for each in (referent, entity):
-        each.add_argument("--scenes", required=True, help="scene graphs, or for redrawing also COCO instances", **_FILE)

@@ -1,10 +1,11 @@
 """`compvqa build-sps`: substitution pairs from a split's files."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+from compvqa.evaluation.metrics.scorer import FILE, FILES
 from compvqa.mining.sps.entities import GLIGEN, entity_pairs, gligen
 from compvqa.mining.sps.pairs import write_pairs
 from compvqa.mining.sps.referents import ReferentSubstitutions, read_hypernyms
@@ -18,6 +19,30 @@ from compvqa.sources.progress import notice, progress
 from compvqa.sources.questions.question import Question
 from compvqa.sources.vision.object_boxes import read_objects
 from compvqa.sources.vision.photos import Photos
+
+
+def add_arguments(build: ArgumentParser) -> None:
+    kinds = build.add_subparsers(dest="kind", required=True)
+    word = kinds.add_parser("word", help="synonyms from WordNet")
+    word.add_argument("--vocabulary", default=[], help="the questions whose words a model knows", **FILES)
+    word.add_argument("--keep", nargs="+", default=[], metavar="WORD", help="words to leave alone")
+    referent = kinds.add_parser("referent", help="descriptions from scene graphs")
+    referent.add_argument("--hypernyms", help="a table of name and hypernym, which overrides WordNet", **FILE)
+    entity = kinds.add_parser("visual-entity", help="objects redrawn by GLIGEN")
+    entity.add_argument("--photos", type=Path, required=True, metavar="FOLDER")
+    entity.add_argument("--model", help="a GLIGEN inpainting pipeline: a hub name or a folder")
+    entity.add_argument("--steps", type=int, default=50)
+    for each in (word, referent, entity):
+        each.add_argument("--questions", required=True, help="for VQA, with the annotations", **FILES)
+        each.add_argument("--out", type=Path, required=True, metavar="FOLDER")
+    for each in (word, referent):
+        each.add_argument("--wordnet", type=Path, metavar="FOLDER")
+    for each in (referent, entity):
+        each.add_argument("--scenes", required=True, help="scene graphs, or for redrawing also COCO instances", **FILE)
+
+
+def run(options: Namespace) -> None:
+    print(build_pairs(options))
 
 
 def _read(paths: Sequence[Path]) -> Iterator[Question]:

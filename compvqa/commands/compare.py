@@ -6,12 +6,13 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from compvqa.configuration.keys import RUN_FORMAT_VERSION, SWEEP_FORMAT_VERSION, essential, flatten, shortcuts
+from compvqa.configuration.keys import RUN_FORMAT_VERSION, SWEEP_FORMAT_VERSION, essential, flatten
 from compvqa.evaluation.reports.comparison import compare
 from compvqa.evaluation.reports.formats import as_csv, as_latex, as_markdown, as_text
 from compvqa.evaluation.reports.page import as_page
 from compvqa.evaluation.reports.run_names import marked
 from compvqa.evaluation.reports.run_records import FinishedRun
+from compvqa.released.manifests import completed
 from compvqa.sources.atomic import read_json, write_text
 from compvqa.sources.cache import check_format, digest
 from compvqa.sources.errors import UserError
@@ -63,14 +64,14 @@ def _read_runs(paths: Sequence[Path]) -> list[FinishedRun]:
     names = [config.get("variant") or config["name"] for config in configs]
     runs = []
     for path, own, name in zip(paths, settings, names, strict=True):
-        manifest = read_json(path / "run.json")
+        manifest = completed(read_json(path / "run.json"), own)
         check_format(manifest.get("format_version"), RUN_FORMAT_VERSION, path / "run.json")
         # Runs that share a name but not their settings are told apart, and never averaged.
         namesakes = [other for other, other_name in zip(settings, names, strict=True) if other_name == name]
         keys = sorted({key for other in namesakes for key in _differences(own, other)})
         detail = ", ".join(f"{key.rpartition('.')[2]}={own.get(key)}" for key in keys)
         detail = detail if len(keys) < 4 else digest([own.get(key) for key in keys])[:6]
-        label = marked(f"{name} ({detail})" if keys else name, shortcuts(own))
+        label = marked(f"{name} ({detail})" if keys else name, manifest["approximations"])
         metrics = read_json(path / "metrics.json")
         runs.append(FinishedRun(path, name, label, own, manifest, metrics))
     return runs

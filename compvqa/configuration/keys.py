@@ -31,9 +31,3 @@ def essential(flat: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that decide a run's result."""
     patterns = _OPERATIONAL.split()
     return {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in patterns)}
-
-
-def shortcuts(flat: Mapping[str, Any]) -> list[str]:
-    """The cheaper methods that a run's regularisers use in place of their papers', which every report must name."""
-    chosen = (value for key, value in flat.items() if fnmatchcase(key, "regularisers.*.shortcut"))
-    return [value for value in chosen if isinstance(value, str) and value != "none"]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from compvqa.sources.errors import UserError, suggestion
+from compvqa.sources.settings import Settings
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -34,7 +35,8 @@ def _describe(kind: type[BaseModel], problem: Any, prefix: str) -> str:
     if problem["type"] == "missing":
         return f"{key} must be set."
     if problem["type"] == "value_error":
-        return f"{key or 'The config'}: {problem['ctx']['error']}."
+        text = str(problem["ctx"]["error"])
+        return f"{key or 'The config'}: {text}{'' if text.endswith('?') else '.'}"
     if problem["type"] == "model_type":
         return f"{key} is a group of settings, so it cannot be {problem['input']!r}."
     message = f"{key} is {problem['input']!r}, but {problem['msg'].replace('Input should', 'should', 1)}."
@@ -46,14 +48,18 @@ def _describe(kind: type[BaseModel], problem: Any, prefix: str) -> str:
     return message
 
 
+def _fields(kind: type[BaseModel]) -> dict[str, Any]:
+    return kind.known_fields() if issubclass(kind, Settings) else kind.model_fields
+
+
 def _nested(kind: type[BaseModel], name: str) -> type[BaseModel] | None:
-    annotation = kind.model_fields[name].annotation if name in kind.model_fields else None
+    annotation = _fields(kind)[name].annotation if name in _fields(kind) else None
     options = (annotation, *get_args(annotation))
     return next((option for option in options if isinstance(option, type) and issubclass(option, BaseModel)), None)
 
 
 def _keys(kind: type[BaseModel], prefix: str) -> Iterator[str]:
-    for name in kind.model_fields:
+    for name in _fields(kind):
         yield prefix + name
         if nested := _nested(kind, name):
             yield from _keys(nested, f"{prefix}{name}.")
@@ -64,6 +70,6 @@ def _nearest(root: type[BaseModel], parent: type[BaseModel], path: list[str], pr
     start = f"{prefix}." if prefix else ""
     if elsewhere := [key for key in _keys(root, start) if key.rpartition(".")[2] == path[-1]]:
         return f"Did you mean '{elsewhere[0]}'?"
-    if close := get_close_matches(path[-1], list(parent.model_fields), n=1, cutoff=0.5):
+    if close := get_close_matches(path[-1], list(_fields(parent)), n=1, cutoff=0.5):
         return f"Did you mean '{start}{'.'.join([*path[:-1], close[0]])}'?"
-    return suggestion(path[-1], parent.model_fields)
+    return suggestion(path[-1], _fields(parent))

@@ -1,11 +1,8 @@
-"""Finds backbones, regularisers and mining steps by built-in name or by import path."""
+"""The built-in backbones, regularisers and mining steps. Data sets and benchmarks are in `compvqa.sources.registry`."""
 
-import sys
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
-from compvqa.sources.errors import UserError, suggestion
+from compvqa.sources.registry import load_class
 
 BUILT_IN = {
     "backbone": {
@@ -36,33 +33,26 @@ BUILT_IN = {
         "question_supports": "compvqa.mining.supports.question_supports.QuestionSupports",
     },
 }
+# Commands that a plug-in brings: their help, and the module with their `add_arguments` and `run`.
+COMMANDS = {
+    "build-sps": ("build substitution pairs from a GQA-style or VQA-style split", "compvqa.commands.build_sps"),
+}
+# A hold-out needs concepts for its leak audit, and so that a baseline's records name the same ones.
+HOLDOUT_STEP = "concepts"
 _BASES = {
     "backbone": "compvqa.lightning_modules.Backbone",
-    "zero-shot model": "compvqa.lightning_modules.backbones.zero_shot.ZeroShot",
+    "zero-shot model": "compvqa.lightning_modules.ZeroShotModel",
     "regulariser": "compvqa.lightning_modules.Regulariser",
     "mining step": "compvqa.mining.MiningStep",
 }
 
 
 def find_class(kind: str, name: object, key: str) -> Any:
-    """The class that the setting `key` names."""
-    path = BUILT_IN[kind].get(str(name), str(name))
-    if "." not in path:
-        raise UserError(
-            f"{key}: unknown {kind} '{name}'. {suggestion(path, BUILT_IN[kind])} "
-            "Your own is named by import path, as in `type: my_module.MyClass`."
-        )
-    if str(Path.cwd()) not in sys.path:  # last, so that a user's `datasets.py` hides no library
-        sys.path.append(str(Path.cwd()))
-    try:
-        found = _import(path)
-    except (ModuleNotFoundError, AttributeError) as error:
-        raise UserError(f"{key}: cannot import '{path}' ({error}). Is it in the working folder?") from error
-    if not (isinstance(found, type) and issubclass(found, _import(_BASES[kind]))):
-        raise UserError(f"{key}: '{path}' is not a subclass of {_BASES[kind]}.")
-    return found
+    """The class that the setting `key` names, by built-in name or by import path."""
+    return load_class(name, kind, BUILT_IN[kind], [_BASES[kind]], key)
 
 
-def _import(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(import_module(module), name)
+def find_model_class(name: object, key: str) -> Any:
+    """A backbone, or a model that is only asked."""
+    built_in = BUILT_IN["backbone"] | BUILT_IN["zero-shot model"]
+    return load_class(name, "backbone", built_in, [_BASES["backbone"], _BASES["zero-shot model"]], key)

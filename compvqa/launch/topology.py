@@ -60,3 +60,12 @@ def cluster_environment(settings: TrainerSettings) -> ClusterEnvironment:
             f"trainer.devices={devices} ask for {nodes * devices} on {nodes}. Make them agree."
         )
     return environment
+
+
+def preparation_device(trainer: TrainerSettings) -> str:
+    """Where this process extracts features and mines."""
+    if trainer.accelerator == "cpu" or not torch.cuda.is_available():
+        return "cpu"
+    local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    devices = trainer.devices if isinstance(trainer.devices, list) else range(torch.cuda.device_count())
+    return f"cuda:{devices[local_rank % len(devices)]}"

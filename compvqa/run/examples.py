@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 
 from compvqa.datamodules import Loader
+from compvqa.evaluation.splits import scored_benchmarks
 from compvqa.lightning_modules import Backbone
 from compvqa.run.region_ranking import ground_words
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.corpus.inputs import sps_root
-from compvqa.sources.corpus.settings import REDRAWN_SPLITS
 from compvqa.sources.errors import UserError
 from compvqa.sources.language.content_words import ConceptSpans
 from compvqa.sources.vision.photos import load_photo
-from compvqa.sources.vision.redrawn import redrawn_photos
 
 _SAMPLE_SIZE, _BATCH_SIZE, _THUMBNAIL_SIDE = 96, 32, 224
 
@@ -27,16 +25,17 @@ _SAMPLE_SIZE, _BATCH_SIZE, _THUMBNAIL_SIDE = 96, 32, 224
 def sample_examples(
     backbone: Backbone, corpus: Corpus, concepts: Sequence[str] | None
 ) -> dict[str, list[dict[str, Any]]]:
-    """For the evaluated splits, `novel` and the substituted sides. The choice rests on question ids alone."""
+    """For the evaluated splits, `novel`, and those that benchmarks name. The choice rests on question ids alone."""
     settings, find_spans, photos = corpus.settings, ConceptSpans(concepts), corpus.photos()
-    splits = [*settings.evaluate, *(f"sps_{kind}_b" for kind in settings.sps or ())]
+    splits = [*settings.evaluate, *(split for each in scored_benchmarks(corpus) for split in each.example_splits())]
     pools = {split: (split, np.arange(len(corpus.tables[split]))) for split in splits}
     if corpus.holdout:
         pools["novel"] = "val", corpus.holdout.novel_rows
     examples: dict[str, list[dict[str, Any]]] = {}
     for name, (split, pool) in pools.items():
         load, examples[name] = Loader(corpus, split, backbone.tokeniser), []
-        source = redrawn_photos(sps_root(settings)) if split in REDRAWN_SPLITS else photos
+        benchmark = settings.benchmark_of(split) if split in corpus.own_stores else None
+        source = photos if benchmark is None or (own := benchmark.own_photos()) is None else own
         ranks = np.array([zlib.crc32(key.encode()) for key in load.table.stream("id")])[pool]
         chosen = pool[np.argsort(ranks, kind="stable")[:_SAMPLE_SIZE]]
         for rows in np.split(chosen, range(_BATCH_SIZE, len(chosen), _BATCH_SIZE)):

@@ -16,6 +16,7 @@ from compvqa.configuration.keys import RUN_FORMAT_VERSION, essential
 from compvqa.run.provenance import code_hashes, environment
 from compvqa.sources.atomic import read_json, remove_leftovers, write_json, write_text
 from compvqa.sources.cache import check_format
+from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.errors import UserError, some_of
 
 # Fingerprints guard the data wherever it lies, and a run's length is compared in steps.
@@ -100,13 +101,11 @@ class RunFolder:
             manifest = self.manifest()
             recorded = {key: value for key, value in manifest["data"].items() if not partial or key in fingerprints}
             # Benchmarks that join the root later play no part in training.
-            self._refuse_changes(
-                "data",
-                *(
-                    {k: v for k, v in each.items() if ".sps_" not in k and ".ood_" not in k}
-                    for each in (recorded, fingerprints)
-                ),
+            data = self.experiment().config.data
+            compared = (
+                {k: v for k, v in each.items() if _affects_training(data, k)} for each in (recorded, fingerprints)
             )
+            self._refuse_changes("data", *compared)
             if steps < manifest["steps"]:
                 raise UserError(
                     f"{self.path} was planned for {manifest['steps']} steps, and these settings give {steps}. "
@@ -131,6 +130,8 @@ class RunFolder:
             finished=False,
             **facts,
             data=dict(fingerprints),
+            approximations=experiment.approximations(),
+            axes=[axis for regulariser in experiment.regularisers for axis in regulariser.axes()],
             **environment(),
             code=code,
             earlier_code=history,
@@ -153,3 +154,9 @@ class RunFolder:
             lines = [f"  {key}: {before.get(key)!r} -> {now.get(key)!r}" for key in keys]
             head = f"{self.path} holds a run with other {what}:"
             raise UserError("\n".join([head, *lines, "Undo the change to resume it, or choose another run_dir."]))
+
+
+def _affects_training(data: CorpusSettings, fingerprint: str) -> bool:
+    kind, _, split = fingerprint.partition(".")
+    benchmark = data.benchmark_of(split) if kind in ("questions", "features") and split != data.train else None
+    return kind != "benchmarks" and (benchmark is None or benchmark.selection is not None)

@@ -1,6 +1,6 @@
 """Finds the paper's figures for a run, if its data and its recipe are the paper's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,11 +10,12 @@ from compvqa.config import Experiment, load_experiment
 from compvqa.configuration.compose import SHIPPED
 from compvqa.configuration.keys import essential
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.registry import benchmark_classes
 
-# These say where things are, or what else is scored. SUPS's lambdas are unpublished, so any may be the paper's.
+# These say where things are, or what else is scored.
 _NOT_RECIPE = """
-    name seed trainer.precision trainer.deterministic checkpoint.* regularisers.sups.lambda_*
-    data.root data.sps data.sps_root data.redrawn_features data.ood data.evaluate data.grounding.* data.holdout
+    name seed trainer.precision trainer.deterministic checkpoint.*
+    data.root data.benchmarks data.evaluate data.grounding.* data.holdout
     data.features.files data.features.extractor data.features.colour_order data.features.dtype
     data.features.source
 """
@@ -25,13 +26,18 @@ def read_published() -> dict[str, Any]:
     return papers
 
 
-def _recipe(experiment: Experiment) -> dict[str, Any]:
+def _recipe(experiment: Experiment, unpublished: Sequence[str]) -> dict[str, Any]:
+    """The settings that must be the paper's. It does not give the `unpublished` ones, so any value may be."""
+    free = [*_NOT_RECIPE.split(), *unpublished]
+    for kind in benchmark_classes(experiment.config.data.benchmarks):
+        keys = kind.settings_type.model_fields.keys() - set(kind.in_recipe)
+        free += [f"data.{key}{below}" for key in keys for below in ("", ".*")]
     flat = essential(experiment.flat())
-    return {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in _NOT_RECIPE.split())}
+    return {key: value for key, value in flat.items() if not any(fnmatchcase(key, pattern) for pattern in free)}
 
 
 def _is_the_papers_data(paper: Mapping[str, Any], corpus: Corpus) -> bool:
-    """By the splits' sizes and the features' extractor. Pairs that `build-sps` made have other sizes."""
+    """By the splits' sizes and the features' extractor. A benchmark that a user built has other sizes."""
     sizes = paper["sizes"]
     known = {split: len(table) in sizes[split] for split, table in corpus.tables.items() if split in sizes}
     return (
@@ -52,7 +58,8 @@ def published_figures(experiment: Experiment, corpus: Corpus) -> dict[str, Any]:
         for row in paper["rows"]:
             name, *overrides = row["run"].split()
             overrides.append(f"data.holdout={holdout or 'null'}")  # a hold-out brings a mining step with it
-            if _recipe(load_experiment(name, overrides)) == _recipe(experiment):
+            unpublished = paper.get("unpublished", ())
+            if _recipe(load_experiment(name, overrides), unpublished) == _recipe(experiment, unpublished):
                 listed = zip(paper["columns"], row["figures"], strict=False)
                 figures = {column: value for column, value in listed if value is not None and holdout in (None, column)}
                 return {"figures": figures, "notes": [paper["note"]]} if figures else {}

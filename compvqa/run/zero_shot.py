@@ -3,23 +3,22 @@
 from compvqa.config import Experiment
 from compvqa.datamodules.loading import shuffled
 from compvqa.evaluation.metrics.free_text import RULE, short_answer
-from compvqa.lightning_modules.backbones.zero_shot import ZeroShot
+from compvqa.lightning_modules import ZeroShotModel
 from compvqa.preparation import mining_device
-from compvqa.run.results import Outputs
+from compvqa.run.answering import Outputs
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.vision.pixels import PixelStore
 
 
 def zero_shot_outputs(experiment: Experiment, corpus: Corpus) -> tuple[Outputs, dict[str, object]]:
     """The answers with their raw text, and the facts that every split's result states."""
-    model, replies = ZeroShot(experiment.backbone_settings, mining_device(experiment)), {}
+    assert issubclass(experiment.backbone_class, ZeroShotModel)
+    model, replies = experiment.backbone_class(experiment.backbone_settings, mining_device(experiment)), {}
     for split in corpus.settings.evaluation_splits:
         table, store, rows = corpus.tables[split], corpus.store_of(split), corpus.store_rows[split]
         assert isinstance(store, PixelStore)
         rows = shuffled(rows) if experiment.config.data.shuffle_images else rows
         replies[split] = model.replies(list(table.stream("text")), list(map(store.path, rows[table.image_numbers])))
     answers = {split: list(map(short_answer, texts)) for split, texts in replies.items()}
-    facts: dict[str, object] = {"features": "photos", "normalisation": RULE}
-    facts |= model.settings.model_dump(include={"model", "prompt"})
-    note = f"{model.settings.model} is not trained here, but its own training data may hold these questions or photos."
-    return Outputs(answers, raw_answers=replies, notes=[note]), facts
+    facts = {"features": "photos", "normalisation": RULE, **model.facts()}
+    return Outputs(answers, raw_answers=replies, notes=model.caveats()), facts

@@ -1,11 +1,18 @@
 """GQA's official metrics. Answers must match exactly, and only balanced questions are scored."""
 
+from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from compvqa.evaluation.metrics.gqa_grounding import AttentionGrounding
+from compvqa.evaluation.metrics.scorer import FILE, FILES, ExactMatch, add_file_arguments
 from compvqa.evaluation.metrics.scores import UNAVAILABLE, Matching, Mean, MeanPerKey
+from compvqa.sources.datasets.gqa import read_choices
 from compvqa.sources.errors import UserError
+from compvqa.sources.io.files import find_file
+from compvqa.sources.io.predictions import read_predictions
+from compvqa.sources.progress import progress
 from compvqa.sources.questions.question import Question
 
 _COMMON_ATTRIBUTES = ["color", "material", "shape"]
@@ -103,3 +110,31 @@ def _distribution(gold: dict[str, Counter[str | None]], predicted: dict[str, Cou
         for group, counts in gold.items()
     )
     return weighted / sum(counts.total() for counts in gold.values()) / 100
+
+
+class GqaScorer(ExactMatch):
+    """GQA's official metrics."""
+
+    figures = ("binary", "open", "distribution")
+    breakdowns = ("per_structural", "per_semantic")
+
+    def score_split(self, questions: Iterable[Question], predictions: Mapping[str, str], split: str) -> dict[str, Any]:
+        source = "train" if split == "val" and self.data_set.data.set_aside else split.removesuffix("_all")
+        choices = find_file(self.data_set.root, f"{source}_choices.json")
+        return score_gqa(questions, predictions, choices=read_choices([choices]) if choices else None)
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        add_file_arguments(parser)
+        parser.add_argument("--choices", help="for validity and plausibility", **FILES)
+        parser.add_argument("--attentions", help="for grounding", **FILE)
+        parser.add_argument("--scenes", help="scene graphs, for grounding", **FILE)
+
+    def score_files(self, options: Namespace) -> dict[str, Any]:
+        predictions = read_predictions(options.predictions)
+        if bool(options.attentions) != bool(options.scenes):
+            raise UserError("Grounding needs both --attentions and --scenes.")
+        grounding = AttentionGrounding(options.attentions, options.scenes) if options.attentions else None
+        choices = read_choices(options.choices) if options.choices else None
+        questions = progress(self.data_set.read_truth(options.truth), "scoring", unit=" questions", unit_scale=True)
+        return score_gqa(questions, predictions, choices=choices, grounding=grounding, partial=options.partial)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.io.files import find_file, locate
 from compvqa.sources.language.concept_words import ConceptMatcher
 from compvqa.sources.questions.question import Question
@@ -23,16 +24,15 @@ class GroundingCase(NamedTuple):
     boxes: list[Box]  # what those words refer to
 
 
-def _box_file(corpus: Corpus, split: str) -> Path | None:
-    if split in corpus.settings.grounding.boxes:
-        return locate(corpus.settings.grounding.boxes[split], corpus.root, f"data.grounding.boxes.{split}")
-    coco = (f"instances_{split}2014.json", f"coco_instances_{split}2014_subset.json")
-    return find_file(corpus.root, f"{split}_sceneGraphs.json", *coco)
+def _box_file(settings: CorpusSettings, root: Path, split: str) -> Path | None:
+    if split in settings.grounding.boxes:
+        return locate(settings.grounding.boxes[split], root, f"data.grounding.boxes.{split}")
+    return find_file(root, *settings.data_set.box_files(split))
 
 
 def grounding_cases(corpus: Corpus, split: str) -> list[GroundingCase]:
     """A seeded sample of the split's annotated mentions; empty if the data root has no boxes for it."""
-    limit, path = corpus.settings.grounding.max_cases, _box_file(corpus, split)
+    limit, path = corpus.settings.grounding.max_cases, _box_file(corpus.settings, corpus.root, split)
     if path is None or not limit:
         return []
     objects = read_objects(path)

@@ -38,8 +38,8 @@ class MeanPerKey:
 class Matching:
     """Pairs each question with its prediction, and refuses to let either go missing unnoticed."""
 
-    def __init__(self, predictions: Mapping[str, str], partial: bool) -> None:
-        self._predictions, self._partial = predictions, partial
+    def __init__(self, predictions: Mapping[str, str], partial: bool, offers_partial: bool = True) -> None:
+        self._predictions, self._partial, self._offers_partial = predictions, partial, offers_partial
         self._missing: list[str] = []
         self._seen: set[str] = set()
 
@@ -69,4 +69,4 @@ class Matching:
             return f"{text} Their ids seem to have lost a leading zero: write ids as strings."
         if len(self._missing) == len(self._seen):
             return f"{text} Are the predictions for another split?"
-        return f"{text} Use --partial to score only the others."
+        return f"{text} Use --partial to score only the others." if self._offers_partial else text

@@ -1,11 +1,14 @@
 """VQA accuracy, under each of the normalisation rules that published figures use."""
 
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, get_args
 
+from compvqa.evaluation.metrics.scorer import Scorer, add_file_arguments
 from compvqa.evaluation.metrics.scores import Matching, Mean, MeanPerKey
 from compvqa.sources.errors import UserError
+from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.vqa_text import (
     MIN_ANNOTATORS,
@@ -68,3 +71,32 @@ def score_vqa(
         "per_answer_type": answer_types.report(),
         "per_question_type": question_types.report(),
     }
+
+
+def add_rule_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--rule", choices=get_args(Rule), default="official")
+
+
+class VqaScorer(Scorer):
+    """VQA accuracy."""
+
+    breakdowns = ("per_answer_type",)
+
+    @cached_property
+    def _rule(self) -> Any:
+        return self.data_set.scoring_rule
+
+    def score(self, question: Question, prediction: str) -> float:
+        return vqa_score(question, prediction, self._rule)
+
+    def score_split(self, questions: Iterable[Question], predictions: Mapping[str, str], split: str) -> dict[str, Any]:
+        return score_vqa(questions, predictions, rule=self._rule)
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        add_file_arguments(parser)
+        add_rule_argument(parser)
+
+    def score_files(self, options: Namespace) -> dict[str, Any]:
+        predictions, truth = read_predictions(options.predictions), self.data_set.read_truth(options.truth)
+        return score_vqa(truth, predictions, rule=options.rule, partial=options.partial)

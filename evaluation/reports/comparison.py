@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from compvqa.evaluation.reports.intervals import Difference, paired_difference
-from compvqa.evaluation.reports.run_records import NOVEL, SECTIONS, FinishedRun, Scored
+from compvqa.evaluation.reports.run_records import NOVEL, FinishedRun, Scored, section_titles
 from compvqa.sources.errors import UserError, some_of
 
 OVERALL = "Overall"
@@ -77,7 +77,9 @@ def _tabulate(
     runs: Sequence[FinishedRun], held_out: list[str]
 ) -> tuple[dict[str, list[str]], dict[str, dict[str, BySeed]]]:
     """Each section's columns, and the scores by variant and column. A mean over hold-outs needs every one."""
-    sections: dict[str, dict[str, None]] = {title + suffix: {} for title in SECTIONS for suffix in ("", POOLED)}
+    sections: dict[str, dict[str, None]] = {
+        title + suffix: {} for title in section_titles(runs) for suffix in ("", POOLED)
+    }
     sections[NOVEL] = dict.fromkeys(held_out)
     found: dict[tuple[str, str], dict[int, dict[str | None, list[Scored]]]] = defaultdict(lambda: defaultdict(dict))
     for run in runs:
@@ -142,6 +144,9 @@ def _warnings(runs: Sequence[FinishedRun]) -> list[str]:
             by_chance = " and ".join(f"{value:.1f} at {k}" for k, value in chance.items())
             notes += [f"A random order of the regions has a recall on {split} of {by_chance}."] * bool(chance)
         notes += run.manifest["published"].get("notes", [])
+        notes += [
+            f"Warning: {name} cannot be imported here, so its scores are left out." for name in run.missing_benchmarks
+        ]
         for name, value in facts.items():
             values[name].add(repr(value))
         if run.manifest.get("earlier_code"):

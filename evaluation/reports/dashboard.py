@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from compvqa.sources.corpus.settings import PAPER_PAIRS
 from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.registry import benchmark_classes
 
 Config = Mapping[str, Any]  # a run's flat settings
 
@@ -14,9 +14,9 @@ def _results(config: Config) -> list[str]:
     names = [f"{split}/accuracy" for split in config["data.evaluate"]] + ["novel/accuracy"] * bool(
         config["data.holdout"]
     )
-    pairs = PAPER_PAIRS if config["data.sps"] is None else config["data.sps"]
-    names += [f"sps_{kind}/cons" for kind in pairs] + ["sps/hm"] * (set(pairs) >= set(PAPER_PAIRS))
-    names += [f"rephrasings/{name}" for name in ("ori", "rep", "cs4") if config["data.rephrasings"]]
+    names += [
+        key for kind in benchmark_classes(config.get("data.benchmarks", ())) for key in kind.dashboard_keys(config)
+    ]
     return [f"final/{name}" for name in names]
 
 

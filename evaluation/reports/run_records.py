@@ -2,28 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from math import comb
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from compvqa.evaluation.benchmarks.rephrasings import GROUP_SIZE
-from compvqa.evaluation.benchmarks.sps.scores import CREDIT
 from compvqa.sources.atomic import read_json
-from compvqa.sources.corpus.settings import PAPER_PAIRS
 from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.registry import BENCHMARKS, benchmark_class
 
-ACCURACY, NOVEL, CONSISTENCY = "Accuracy", "Novel splits", "Consistency under substitution"
-SIDES, REPHRASINGS, GROUNDING = "Accuracy on each side of a pair", "Rephrasings", "Grounding recall"
-SECTIONS = (NOVEL, ACCURACY, CONSISTENCY, SIDES, REPHRASINGS, GROUNDING)
-_ASKED = ("id", "image_id", "text", "truth")
+ACCURACY, NOVEL, GROUNDING = "Accuracy", "Novel splits", "Grounding recall"
+ASKED = ("id", "image_id", "text", "truth")
 
 
 @dataclass(frozen=True)
@@ -59,6 +53,25 @@ class FinishedRun:
         return self.settings.get("data.holdout")
 
     @cached_property
+    def _loaded_benchmarks(self) -> dict[str, Any]:
+        loaded: dict[str, Any] = {}
+        for name in (*BENCHMARKS, *self.settings.get("data.benchmarks", ())):
+            try:
+                loaded[name] = benchmark_class(name)
+            except UserError:  # a colleague may have the run without its author's code
+                loaded[name] = None
+        return loaded
+
+    @property
+    def benchmarks(self) -> list[Any]:
+        """The classes of the benchmarks that its results may hold."""
+        return list(filter(None, self._loaded_benchmarks.values()))
+
+    @property
+    def missing_benchmarks(self) -> list[str]:
+        return [name for name, kind in self._loaded_benchmarks.items() if kind is None]
+
+    @cached_property
     def columns(self) -> list[Column]:
         return [column for name, scores in self.metrics.items() for column in self._columns(name, scores)]
 
@@ -73,62 +86,31 @@ class FinishedRun:
         except (OSError, pa.ArrowInvalid) as error:
             raise UserError(f"Cannot read {path} ({first_line(error)}). `compvqa eval` writes it again.") from error
 
+    def accuracy(self, split: str) -> Scored:
+        records = self.records(split)
+        return scored(records.filter(records["balanced"]))
+
     def _columns(self, name: str, scores: Mapping[str, Any]) -> Iterator[Column]:
-        if "cons" in scores:
-            kind = name.removeprefix("sps_")
-            yield Column(CONSISTENCY, f"{kind} cons", [self._consistency(name)])
-            for number, side in enumerate("ab", 1):
-                yield Column(SIDES, f"{kind} acc{number}", [_scored(self.records(f"{name}_{side}"))])
-        elif name == "sps":
-            if isinstance(scores["hm"], float):
-                yield Column(CONSISTENCY, "HM", self._harmonic_mean(scores["hm"]))
-        elif name == "ood":
-            yield from (Column(ACCURACY, split, [self._accuracy(split)]) for split in ("ood_head", "ood_tail"))
-        elif name == "rephrasings":
-            yield from self._rephrasings()
-        elif isinstance(scores["accuracy"], float):
-            section, title = (NOVEL, scores["holdout"]) if name == "novel" else (ACCURACY, name)
-            yield Column(section, title, [self._accuracy(name)])
+        if owner := next((kind for kind in self.benchmarks if kind.owns(name, scores)), None):
+            yield from owner.columns(self, name)
+        elif isinstance(scores.get("accuracy"), float) and name in (*self.settings["data.evaluate"], "novel"):
+            section, title = (NOVEL, scores["holdout"]) if "holdout" in scores else (ACCURACY, name)
+            yield Column(section, title, [self.accuracy(name)])
         for key in (key for key in scores.get("grounding_recall", ()) if key.startswith("at_")):
             mentions = read_json(self.path / "records" / f"{name}.grounding.json")
             hits = [float(rank is not None and rank <= int(key[3:])) for rank in mentions.pop("rank")]
-            yield Column(GROUNDING, f"{name} recall@{key[3:]}", [_scored(pa.table({**mentions, "score": hits}))])
-
-    def _accuracy(self, split: str) -> Scored:
-        records = self.records(split)
-        return _scored(records.filter(records["balanced"]))
-
-    def _consistency(self, name: str) -> Scored:
-        a, b, method = self.records(f"{name}_a"), self.records(f"{name}_b"), self.metrics[name]
-        if method["paired_by"] == "id":
-            a, b = a.sort_by("id"), b.sort_by("id")
-        lower = np.minimum(a["score"].to_numpy(), b["score"].to_numpy())
-        credit = np.array(list(map(CREDIT[method["correct"]], lower)), float)
-        return _scored(pa.table({**{key: a[key] for key in _ASKED}, "text": b["text"], "score": credit}))
-
-    def _harmonic_mean(self, hm: float) -> list[Scored]:
-        """Each pair's scores, rescaled so that their mean is HM and their spread is HM's, to first order."""
-        parts = [self._consistency(f"sps_{kind}") for kind in PAPER_PAIRS]
-        slopes = [(hm / part.scores.mean()) ** 2 if hm else 0.0 for part in parts]
-        return [replace(p, scores=hm + s * (p.scores - p.scores.mean())) for p, s in zip(parts, slopes, strict=True)]
-
-    def _rephrasings(self) -> Iterator[Column]:
-        records = self.records("rephrasings")
-        original = pc.is_null(records["rephrasing_of"])
-        yield Column(REPHRASINGS, "ORI", [_scored(records.filter(original))])
-        yield Column(REPHRASINGS, "REP", [_scored(records.filter(pc.invert(original)))])
-        groups = pc.coalesce(records["rephrasing_of"], records["id"])
-        members = pa.table({"id": groups, "image_id": records["image_id"], "right": pc.greater(records["score"], 0)})
-        counts = members.group_by(["id", "image_id"]).aggregate([("right", "sum"), ("right", "count")])
-        counts = counts.filter(pc.field("right_count") >= GROUP_SIZE)
-        sizes = list(zip(counts["right_sum"].to_pylist(), counts["right_count"].to_pylist(), strict=True))
-        for k in range(1, GROUP_SIZE + 1) if sizes else ():
-            scores = [comb(right, k) / comb(size, k) for right, size in sizes]
-            yield Column(REPHRASINGS, f"CS({k})", [_scored(counts.append_column("score", [scores]))])
+            yield Column(GROUNDING, f"{name} recall@{key[3:]}", [scored(pa.table({**mentions, "score": hits}))])
 
 
-def _scored(rows: pa.Table) -> Scored:
+def section_titles(runs: Iterable[FinishedRun]) -> list[str]:
+    """The headings of a report's tables, in order."""
+    own = (title for run in runs for kind in run.benchmarks for title in kind.sections)
+    return list(dict.fromkeys([NOVEL, ACCURACY, *own, GROUNDING]))
+
+
+def scored(rows: pa.Table) -> Scored:
+    """From records with an `id`, an `image_id` and a `score` in 0..1."""
     rows, asked = rows.sort_by("id"), hashlib.sha256()
-    for name in (name for name in _ASKED if name in rows.column_names):
+    for name in (name for name in ASKED if name in rows.column_names):
         asked.update("\0".join(rows[name].to_pylist()).encode())
     return Scored(asked.hexdigest(), rows["image_id"].combine_chunks(), 100 * rows["score"].to_numpy())

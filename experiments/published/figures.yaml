@@ -1,9 +1,11 @@
 # The papers' figures, which a report shows beside a run whose data and recipe are the paper's.
 # A row's `run` is that recipe; its figures follow `columns`, and may end early.
+# `unpublished` lists the settings that a paper does not give, which may have any value.
 sups_gqa:
   note: >-
     Published rows are from Li et al., Tables 1, 3 and 4. That paper gives neither SUPS's lambdas nor its
     optimiser settings, so the measured runs use ours.
+  unpublished: ["regularisers.sups.lambda_*"]
   data: gqa
   features: [bottom-up-36, gqa-objects, pixels]
   sizes: # the paper does not say whether a pair's size counts one side or both
@@ -46,6 +48,7 @@ sups_gqa:
 
 sups_rephrasings:
   note: Published rows are from Li et al., Table 2. SUPS's lambdas are unpublished, so the measured runs use ours.
+  unpublished: ["regularisers.sups.lambda_*"]
   data: vqa2
   features: [bottom-up-36]
   sizes: {train: [443757], val: [214354], rephrasings: [162016]}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, Literal
+from typing import Any, BinaryIO, Literal
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -13,6 +13,7 @@ from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor
 
 from compvqa.lightning_modules.backbone import BackboneSettings
+from compvqa.lightning_modules.zero_shot_model import ZeroShotModel
 from compvqa.sources.fingerprints import model_fingerprint, sizes_fingerprint, texts_fingerprint
 from compvqa.sources.io.hub import loading_model
 from compvqa.sources.settings import Text
@@ -43,15 +44,18 @@ class ZeroShotSettings(BackboneSettings):
         return prompt
 
 
-class ZeroShot:
-    """Stands where a backbone does in a config, but can only be evaluated. Decoding is greedy."""
+class ZeroShot(ZeroShotModel):
+    """Decoding is greedy."""
 
-    settings_type: ClassVar[type[BackboneSettings]] = ZeroShotSettings
-    lacks_word_states = "it is only asked, never trained"
+    settings_type = ZeroShotSettings
+    settings: ZeroShotSettings
 
-    def __init__(self, settings: Any, device: str = "cpu") -> None:
-        self.settings: ZeroShotSettings = settings
-        self._device = device
+    def facts(self) -> dict[str, Any]:
+        return self.settings.model_dump(include={"model", "prompt"})
+
+    def caveats(self) -> list[str]:
+        name = self.settings.model
+        return [f"{name} is not trained here, but its own training data may hold these questions or photos."]
 
     @classmethod
     def fetch(cls, settings: Any, root: Path) -> None:

@@ -9,19 +9,25 @@ from typing import Any
 import numpy as np
 
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.datasets import DataSet
 from compvqa.sources.datasets.author_labels import author_records
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import progress
 from compvqa.sources.questions.mentions import Mentions
+from compvqa.sources.questions.table import QuestionTable
 
 # A word as their code counts them: hyphens and slashes split, and other marks vanish.
 _WORD = re.compile(r"""[^\s\-/.,'!?"()*#:;](?:[^\s\-/]*[^\s\-/.,'!?"()*#:;])?""")
 _SOURCE = "the authors' scr file"
 
 
+def require_author_labels(data_set: DataSet, purpose: str) -> None:
+    if not data_set.has_concept_labels:
+        raise UserError(f"{purpose} needs data.author_labels=true.")
+
+
 def _records(corpus: Corpus) -> Iterator[tuple[int, str, dict[str, Any]]]:
-    if not corpus.settings.author_labels:
-        raise UserError("Importing the authors' references needs data.author_labels=true.")
+    require_author_labels(corpus.settings.data_set, "Importing the authors' references")
     records = author_records(corpus.files[corpus.settings.train][0], corpus.train)
     for row, (place, record) in enumerate(progress(records, "importing the authors' sets", total=len(corpus.train))):
         yield row, place, record
@@ -35,8 +41,8 @@ def _schema(place: str) -> Iterator[None]:
         raise UserError(f"{place} does not follow the layout of the authors' scr file ({error!r}).") from error
 
 
-def _rows(positions: Sequence[int], corpus: Corpus) -> list[int]:
-    if not all(0 <= position < len(corpus.train) for position in positions):
+def _rows(positions: Sequence[int], train: QuestionTable) -> list[int]:
+    if not all(0 <= position < len(train) for position in positions):
         raise IndexError("a reference lies outside the file")
     return list(positions)
 
@@ -61,7 +67,7 @@ def write_author_refsets(folder: Path, corpus: Corpus, mentions: Mentions) -> di
     for row, place, record in _records(corpus):
         with _schema(place):
             for name, sets in (record.get("refsets") or {}).items():
-                rows = {kind: _rows(sets[kind]["index"], corpus) for kind in ("pos", "neg1", "neg2")}
+                rows = {kind: _rows(sets[kind]["index"], corpus.train) for kind in ("pos", "neg1", "neg2")}
                 for kind, found in rows.items():
                     if corpus.train.values("id", found[:1]) != [str(key) for key in sets[kind]["question_id"][:1]]:
                         raise ValueError("its reference positions and ids disagree: was the file reordered?")
@@ -83,7 +89,7 @@ def write_author_skill_refsets(folder: Path, corpus: Corpus) -> dict[str, Any]:
     for _, place, record in _records(corpus):
         with _schema(place):
             for kind, found in lists.items():
-                found.append(np.array(_rows((record.get("skill_refset") or {}).get(kind, []), corpus), "i4"))
+                found.append(np.array(_rows((record.get("skill_refset") or {}).get(kind, []), corpus.train), "i4"))
     np.save(folder / "positives.npy", _padded(lists["pos"]))
     np.save(folder / "negatives.npy", _padded(lists["neg"]))
     return {"source": _SOURCE, "summary": f"Skill references from {_SOURCE}."}

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from compvqa.mining.references.author_references import author_mentions
+from compvqa.mining.references.author_references import author_mentions, require_author_labels
 from compvqa.mining.references.spacy_models import DEFAULT_MODEL, load_tagger
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.sources.cache import Artefact, build_once, digest
@@ -52,8 +52,8 @@ class Concepts(MiningStep):
     def check(self, corpus: Corpus) -> None:
         if self.settings.source == "file":
             self._listed(corpus)
-        if self.settings.source == "authors" and not corpus.settings.author_labels:
-            raise UserError("mining.concepts.source=authors needs data.author_labels=true.")
+        if self.settings.source == "authors":
+            require_author_labels(corpus.settings.data_set, "mining.concepts.source=authors")
 
     def build(self, mine: Mine) -> Artefact:
         corpus = mine.corpus

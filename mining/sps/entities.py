@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from compvqa.evaluation.benchmarks.sps.files import REDRAWN_PHOTOS
 from compvqa.mining.sps.pairs import Pair
 from compvqa.sources.atomic import atomic_file, write_text
-from compvqa.sources.datasets.layouts import REDRAWN_PHOTOS
 from compvqa.sources.errors import UserError
 from compvqa.sources.io.hub import loading_model
 from compvqa.sources.io.rows import table_rows

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from compvqa.evaluation.benchmarks.sps.files import PATTERNS, REDRAWN_PHOTOS, side_files
 from compvqa.sources.atomic import write_json, write_text
-from compvqa.sources.datasets.layouts import LAYOUTS, REDRAWN_PHOTOS
+from compvqa.sources.datasets.vqa import vqa_id
 from compvqa.sources.errors import UserError
-from compvqa.sources.io.predictions import vqa_id
 from compvqa.sources.io.templates import render
 from compvqa.sources.questions.question import Question
+from compvqa.sources.registry import data_set_class
 
 _EXAMPLES = 50
 _TEMPLATE = Path(__file__).with_suffix(".html")
@@ -26,9 +27,10 @@ def write_pairs(pairs: Sequence[Pair], kind: str, data_set: str, folder: Path) -
     """Returns the page of examples."""
     if not pairs:
         raise UserError(f"No question allows a {kind} substitution, so nothing was written.")
+    style = data_set_class(data_set).style
     for side, questions in zip("ab", zip(*pairs, strict=True), strict=True):
-        paths = [folder / name for name in LAYOUTS[data_set].alternatives(f"sps_{kind}_{side}")[0]]
-        if data_set == "gqa":
+        paths = [folder / name for name in (side_files(PATTERNS[style], f"sps_{kind}_{side}") or [])[0]]
+        if style == "gqa":
             write_json(paths[0], {question.id: _gqa_record(question) for question in questions}, None)
         else:
             write_json(paths[0], {"questions": [{**_vqa_ids(q), "question": q.text} for q in questions]}, None)

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from compvqa.sources.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from compvqa.sources.corpus.prepared import Corpus, held_out_rows, open_corpus
-else:  # so that the settings load without the table and image libraries
-    __getattr__ = lazy_names(__name__, __name__, {"prepared": "Corpus held_out_rows open_corpus"})
+    from compvqa.sources.corpus.opening import held_out_rows, open_corpus
+    from compvqa.sources.corpus.prepared import Corpus
+else:  # so that a plug-in can import the settings while this package is loading
+    __getattr__ = lazy_names(__name__, __name__, {"opening": "held_out_rows open_corpus", "prepared": "Corpus"})
 
 __all__ = ["Corpus", "held_out_rows", "open_corpus"]

@@ -2,70 +2,42 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from compvqa.sources.corpus.settings import PAPER_PAIRS, REDRAWN_SPLITS, CorpusSettings
-from compvqa.sources.datasets.author_labels import AUTHOR_FILES
-from compvqa.sources.datasets.catalogue import download_remedy, download_unfinished, manual_sources
-from compvqa.sources.datasets.layouts import LAYOUTS
-from compvqa.sources.datasets.own import embedded_photos, read_own_table, table_files
-from compvqa.sources.datasets.vqa import VISUAL_GENOME_FILES, is_visual_genome
+from compvqa.sources.corpus.settings import CorpusSettings
+from compvqa.sources.datasets.catalogue import download_remedy, download_unfinished
+from compvqa.sources.datasets.plugin import Found, find_split
 from compvqa.sources.errors import UserError
-from compvqa.sources.io.files import find_file, locate
-from compvqa.sources.questions.table import QuestionTable, build_table
+from compvqa.sources.io.hub_tables import embedded_photos, table_files
+from compvqa.sources.questions.table import QuestionTable
+from compvqa.sources.registry import benchmark_classes
 from compvqa.sources.vision.features import expected_feature_files, find_feature_files
-from compvqa.sources.vision.photos import Photos, usual_folders
+from compvqa.sources.vision.photos import Photos
 
 
 def data_root(settings: CorpusSettings) -> Path:
-    if settings.toy:
-        from compvqa.sources.datasets.toy.writer import toy_root
-
-        return toy_root(settings.toy, settings.name)
-    if settings.root:
-        return Path(settings.root).expanduser()
-    return Path() if settings.name == "table" else Path("data", settings.name)
-
-
-def sps_root(settings: CorpusSettings) -> Path:
-    if settings.sps_root and not Path(settings.sps_root).expanduser().is_dir():
-        raise UserError(f"data.sps_root: there is no folder {settings.sps_root}.")
-    return Path(settings.sps_root).expanduser() if settings.sps_root else data_root(settings)
+    return settings.data_set.root
 
 
 def with_benchmarks_found(settings: CorpusSettings) -> CorpusSettings:
-    """Settle `sps` and `ood` where they are left to the files. Half a benchmark counts, so that it is reported."""
-
-    def has(splits: Sequence[str], root: Path) -> bool:
-        return any(split in settings.files or LAYOUTS[settings.name].find(split, root)[0] for split in splits)
-
-    found: dict[str, Any] = {}
-    if settings.sps is None:
-        found["sps"] = [kind for kind in PAPER_PAIRS if has([f"sps_{kind}_a", f"sps_{kind}_b"], sps_root(settings))]
-    if settings.ood is None:
-        found["ood"] = settings.name == "gqa" and has(["ood_head", "ood_tail"], data_root(settings))
-    return settings.model_copy(update=found)
+    """Switch on or off the benchmarks that were left to their files."""
+    every = (kind(settings) for kind in benchmark_classes(settings.benchmarks))
+    return settings.model_copy(update={key: value for each in every for key, value in each.settled().items()})
 
 
 def open_table(settings: CorpusSettings, split: str, paths: Sequence[Path]) -> QuestionTable:
-    if settings.name == "table" and split in settings.files:
-        return build_table(paths, partial(read_own_table, settings.columns), columns=settings.columns.model_dump())
-    return build_table(paths, LAYOUTS[settings.name].read)
+    return (settings.benchmark_of(split) or settings.data_set).open_table(split, paths)
+
+
+def has_own_photos(settings: CorpusSettings, split: str) -> bool:
+    return (benchmark := settings.benchmark_of(split)) is not None and split in benchmark.with_own_photos
 
 
 def find_photos(settings: CorpusSettings, root: Path, questions: Mapping[str, list[Path]]) -> Photos:
-    folders: list[Path | None] = [*usual_folders(root)]
-    if settings.name == "table":
-        tables = [path for split, paths in questions.items() if split in settings.files for path in paths]
-        folders += [path.parent for path in tables]
-        folders += [embedded_photos(path, settings.columns.names()["image"], keyed_by_id=False) for path in tables]
-    for name in settings.photo_tables:
-        folders += [
-            embedded_photos(p, ["image"], keyed_by_id=True) for p in table_files(name, root, "data.photo_tables")
-        ]
-    return Photos(root, download_remedy(settings.name, root), [folder for folder in dict.fromkeys(folders) if folder])
+    tables = (path for name in settings.photo_tables for path in table_files(name, root, "data.photo_tables"))
+    embedded = (embedded_photos(path, ["image"], keyed_by_id=True) for path in tables)
+    folders = [*settings.data_set.photo_folders(questions), *filter(None, embedded)]
+    return Photos(root, download_remedy(settings.name, root), list(dict.fromkeys(folders)))
 
 
 @dataclass(frozen=True)
@@ -97,47 +69,27 @@ def find_inputs(settings: CorpusSettings, splits: Sequence[str], text_only: Sequ
         text_only: further splits, of which no images are needed.
         can_extract: whether photos may stand in for feature files.
     """
-    root, questions = data_root(settings), {}
-    missing: dict[str, list[str]] = {"questions": [], "features": [], "manual": []}
+    data_set = settings.data_set
+    found = {split: _find_questions(settings, split) for split in dict.fromkeys([*splits, *text_only])}
+    questions, reports = {split: each.paths for split, each in found.items()}, list(found.values())
+    if settings.train in splits:
+        reports.append(data_set.extra_training_files())
+        questions[settings.train] += reports[-1].paths
+    borrowed = data_set.borrowed_photos(questions.get(settings.train, []))
+    _check_unborrowed(settings, borrowed)
+    missing = {
+        "questions": [line for each in reports for line in each.missing],
+        "features": [],
+        "manual": [line for each in reports for line in each.manual],
+    }
 
-    def manual(names: Sequence[str]) -> list[Path]:
-        found = {name: find_file(root, name) for name in names}
-        missing["manual"] += [manual_sources(name, root) for name, path in found.items() if path is None]
-        return [path for path in found.values() if path]
-
-    for split in dict.fromkeys([*splits, *text_only]):
-        if split in settings.files and settings.name == "table":
-            questions[split] = [
-                p for name in settings.files[split] for p in table_files(name, root, f"data.files.{split}")
-            ]
-        elif split in settings.files:
-            questions[split] = [locate(name, root, f"data.files.{split}") for name in settings.files[split]]
-        elif settings.author_labels and split in AUTHOR_FILES:
-            questions[split] = manual(AUTHOR_FILES[split])
-        else:
-            questions[split], lack = LAYOUTS[settings.name].find(
-                split, sps_root(settings) if split.startswith("sps_") else root
-            )
-            missing["questions"] += [lack] if lack else []
-    extras = manual(VISUAL_GENOME_FILES) if settings.visual_genome and settings.train in splits else []
-    if extras:
-        questions[settings.train] += extras
-    uses_extras = settings.visual_genome or any(map(is_visual_genome, questions.get(settings.train, [])))
-    if uses_extras and (
-        tainted := [s for s in settings.evaluation_splits if s.startswith(("val", "sps_", "rephrasings"))]
-    ):
-        raise UserError(
-            f"Visual Genome's questions are about val2014 photos too, so a run that trains on them cannot be scored "
-            f"on {tainted[0]}. Set data.evaluate=[testdev], or leave them out."
-        )
-
-    source, features = settings.features.source, []
+    root, source, features = data_set.root, settings.features.source, []
     if source != "photos":
-        with_images = [split for split in splits if split not in REDRAWN_SPLITS] + ["val"] * uses_extras
-        features = find_feature_files(settings.name, root, settings.features, with_images)
+        pictured = [settings.origin_of(split) for split in splits if not has_own_photos(settings, split)]
+        features = find_feature_files(settings.name, root, settings.features, [*pictured, *borrowed])
     if not features:
-        # A table names its photos by path, so those that are missing are reported one by one later.
-        has_photos = settings.name == "table" or len(find_photos(settings, root, questions))
+        # Photos that are named by path and missing are reported one by one later.
+        has_photos = data_set.names_photos_by_path or len(find_photos(settings, root, questions))
         if source == "photos" and not has_photos:
             missing["features"].append("photos to extract features from")
         elif source != "photos" and not (can_extract and source == "auto" and has_photos):
@@ -147,14 +99,33 @@ def find_inputs(settings: CorpusSettings, splits: Sequence[str], text_only: Sequ
     return Inputs(root, questions, features, missing)
 
 
+def _find_questions(settings: CorpusSettings, split: str) -> Found:
+    if split in settings.files:
+        named = (settings.data_set.named_files(name, f"data.files.{split}") for name in settings.files[split])
+        return Found([path for paths in named for path in paths])
+    if benchmark := settings.benchmark_of(split):
+        return find_split(split, benchmark.alternatives(split) or [], benchmark.root)
+    return settings.data_set.find(split)
+
+
+def _check_unborrowed(settings: CorpusSettings, borrowed: Mapping[str, str]) -> None:
+    for origin, source in borrowed.items():
+        if tainted := [split for split in settings.evaluation_splits if settings.origin_of(split).startswith(origin)]:
+            raise UserError(
+                f"{source}'s questions are about {origin} photos too, so a run that trains on them cannot be scored "
+                f"on {tainted[0]}. Name other splits in data.evaluate, or leave those questions out."
+            )
+
+
 def parts_to_download(settings: CorpusSettings, inputs: Inputs, photos: bool) -> list[str]:
     """Which of questions, features and photos the published archives would have to supply."""
-    if settings.name == "table":
+    data_set, extracts = settings.data_set, settings.features.source == "photos"
+    if not data_set.archives:
         return []
-    extracts = settings.features.source == "photos"
+    folders = data_set.photo_folders(inputs.questions)
     lacks = {
         "questions": inputs.missing["questions"],
         "features": inputs.missing["features"] and not extracts,
-        "photos": (photos or extracts) and not len(Photos(inputs.root, "")),
+        "photos": (photos or extracts or not data_set.features) and not len(Photos(inputs.root, "", folders)),
     }
     return [part for part, lacking in lacks.items() if lacking or download_unfinished(settings.name, inputs.root, part)]

@@ -1,92 +1,160 @@
-"""The settings that say which data an experiment reads."""
+"""The settings that say which data an experiment reads. Data sets and benchmarks add their own keys to these."""
 
-from typing import Any, Literal
+from functools import cache
+from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, create_model, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
-from compvqa.sources.datasets.own import ColumnSettings
-from compvqa.sources.datasets.toy.scenes import ToySettings
+from compvqa.sources.datasets.data_set import DataSet, StandIn
+from compvqa.sources.datasets.extra_splits import ExtraSplits
+from compvqa.sources.datasets.plugin import DataPlugin
+from compvqa.sources.errors import UserError
 from compvqa.sources.questions.answers import AnswerSettings
 from compvqa.sources.questions.holdout import HoldOutRule
-from compvqa.sources.questions.vqa_text import Rule
-from compvqa.sources.settings import Settings, Text
+from compvqa.sources.registry import BENCHMARKS, DATA_SETS, STAND_INS, benchmark_classes, data_set_class, imported
+from compvqa.sources.settings import Settings, Text, stored_if_set
 from compvqa.sources.vision.features import FeatureSettings
-
-PAPER_PAIRS = ("word", "visual_entity", "referent")
-REDRAWN_SPLITS = ("sps_visual_entity_a", "sps_visual_entity_b")
-SpsCorrect = Literal["above_zero", "full", "soft"]
 
 
 class GroundingSettings(Settings):
     boxes: dict[str, Text] = {}  # per split: scene graphs or COCO instances, in place of the official names
-    k: list[PositiveInt] = [1, 5]
+    k: list[PositiveInt] = [1, 5]  # the ranks at which recall is reported
     max_cases: NonNegativeInt = 2000  # 0 turns grounding recall off
 
 
 class CorpusSettings(Settings):
-    name: Literal["gqa", "vqa2", "vqacp2", "table"]
+    model_config = ConfigDict(extra="allow")  # the plug-ins' keys, which `_with_plugin_settings` checks
+
+    name: str  # a built-in data set or an import path
     root: Text | None = None  # default: data/<name>, or for a table the working folder
-    toy: ToySettings | None = None  # generate the toy world, in this data set's formats, and read that
-    train: str = "train"
-    evaluate: list[str] = ["val"]
+    train: str = "train"  # the split to train on
+    evaluate: list[str] = ["val"]  # the splits to report
+    benchmarks: list[str] = stored_if_set([], "import paths of your own benchmarks")
     set_aside: float = Field(0.0, ge=0, lt=1)  # take this share of the training images out, and call them val
-    sps: list[str] | None = None  # substitution pairs to score; None: those of the paper's three that are there
-    sps_root: Text | None = None  # where their files are, if not in the root
-    sps_correct: SpsCorrect = "above_zero"  # what a soft VQA score must be to count as right in a pair
-    redrawn_features: list[Text] = []  # for both sides of the visual-entity pair, from the run's extractor
-    ood: bool | None = None  # GQA-OOD; None: if its files are there
-    rephrasings: bool = False  # score VQA-Rephrasings, and keep its originals out of checkpoint selection
-    columns: ColumnSettings = ColumnSettings()  # of a table
-    photo_tables: list[Text] = []  # tables of `id` and embedded `image`, as in lmms-lab's GQA
+    photo_tables: list[Text] = []  # tables of `id` and embedded `image`, as on the Hugging Face hub
     files: dict[str, list[Text]] = {}  # per split, in place of the official names
-    visual_genome: bool = False  # also train on MCAN's Visual Genome questions
     holdout: str | None = None  # SKILL:CONCEPT+CONCEPT, or CONCEPT
     concept_groups: dict[str, list[str]] = {}  # beside the paper's four
-    author_labels: bool = False  # read the skills paper's sc and scr files, whose labels decide the hold-out
-    vqa_rule: Rule | None = None  # default: legacy with the authors' labels, else official
     answers: AnswerSettings = AnswerSettings()
     features: FeatureSettings = FeatureSettings()
     grounding: GroundingSettings = GroundingSettings()
+
+    @classmethod
+    def known_fields(cls) -> dict[str, FieldInfo]:
+        return cls.model_fields | _settings_of(_plugin_classes([], [])).model_fields
+
+    @field_validator("name", "benchmarks")
+    @classmethod
+    def _can_be_loaded(cls, value: str | list[str]) -> str | list[str]:
+        try:
+            _ = data_set_class(value) if isinstance(value, str) else benchmark_classes(value)
+        except UserError as error:
+            raise ValueError(str(error).partition(": ")[2].rstrip(".")) from error
+        return value
 
     @field_validator("files", mode="before")
     @classmethod
     def _one_file_needs_no_list(cls, files: Any) -> Any:
         return {k: [v] if isinstance(v, str) else v for k, v in files.items()} if isinstance(files, dict) else files
 
-    @field_validator("sps")
-    @classmethod
-    def _either_spelling(cls, kinds: list[str] | None) -> list[str] | None:
-        return kinds and [kind.replace("-", "_") for kind in kinds]
-
     @model_validator(mode="after")
-    def _consistent(self) -> "CorpusSettings":
-        if self.toy and self.root:
-            raise ValueError("the toy world and data.root exclude each other; for real data use preset=tiny")
-        if self.ood and self.name != "gqa":
-            raise ValueError("ood is for GQA")
-        if self.toy and self.name == "table":
-            raise ValueError("the toy world is not written as a table; use preset=tiny")
+    def _with_plugin_settings(self) -> "CorpusSettings":
+        kinds = self.plugin_classes()
+        _check_plugins(kinds, self.benchmarks, type(self))
+        extra = self.model_extra
+        assert extra is not None
+        checked = _settings_of(kinds).model_validate(extra)
+        extra.clear()
+        extra.update({key: getattr(checked, key) for key in checked.model_dump()})
+        for kind in kinds:
+            kind(self).check()
         if not self.evaluation_splits:
             raise ValueError("data.evaluate names no split")
-        if self.name != "vqa2" and (self.visual_genome or self.author_labels or self.rephrasings):
-            raise ValueError("visual_genome, author_labels and rephrasings are for VQA v2")
-        if self.author_labels and self.scoring_rule != "legacy":
-            raise ValueError("the authors' split is scored with vqa_rule=legacy, as their code does")
-        if self.set_aside and (self.author_labels or self.rephrasings):
-            raise ValueError("set_aside replaces val, which author_labels and rephrasings describe")
         _ = self.holdout_rule
         return self
 
-    @property
-    def evaluation_splits(self) -> list[str]:
-        sides = [f"sps_{kind}_{side}" for kind in self.sps or () for side in "ab"]
-        others = ["ood_head", "ood_tail"] * bool(self.ood) + ["rephrasings"] * self.rephrasings
-        return list(dict.fromkeys(self.evaluate + sides + others))
+    def plugin_classes(self) -> list[type[DataPlugin]]:
+        """The built-in ones, and the user's that these settings name."""
+        return _plugin_classes([self.name], self.benchmarks)
 
     @property
-    def scoring_rule(self) -> Rule:
-        return self.vqa_rule or ("legacy" if self.author_labels else "official")
+    def data_set(self) -> DataSet:
+        return data_set_class(self.name)(self)
+
+    @property
+    def stand_in(self) -> StandIn | None:
+        return next((each for path in STAND_INS.values() if (each := imported(path)(self)).active), None)
+
+    def known_benchmarks(self) -> list[ExtraSplits]:
+        """Those that exist for the data set, whether or not they are switched on."""
+        return [each for kind in benchmark_classes(self.benchmarks) if (each := kind(self)).applies]
+
+    def active_benchmarks(self) -> list[ExtraSplits]:
+        return [each for each in self.known_benchmarks() if each.active]
+
+    def benchmark_of(self, split: str) -> ExtraSplits | None:
+        """The benchmark that adds this split."""
+        return next((each for each in self.known_benchmarks() if each.alternatives(split)), None)
+
+    def origin_of(self, split: str) -> str:
+        """The data set's split whose photos this one asks about."""
+        benchmark = self.benchmark_of(split)
+        return (benchmark.based_on if benchmark else None) or split
+
+    @property
+    def evaluation_splits(self) -> list[str]:
+        return list(dict.fromkeys(self.evaluate + [s for each in self.active_benchmarks() for s in each.splits()]))
+
+    @property
+    def scoring_rule(self) -> Any:
+        return self.data_set.scoring_rule
 
     @property
     def holdout_rule(self) -> HoldOutRule | None:
-        return HoldOutRule.parse(self.holdout, self.concept_groups, self.author_labels) if self.holdout else None
+        return self.parse_holdout(self.holdout) if self.holdout else None
+
+    def parse_holdout(self, name: str) -> HoldOutRule:
+        return HoldOutRule.parse(name, self.concept_groups, any_skill=self.data_set.has_concept_labels)
+
+
+def _plugin_classes(data_sets: list[str], benchmarks: list[str]) -> list[type[DataPlugin]]:
+    chosen = map(data_set_class, [*DATA_SETS, *data_sets])
+    return list(dict.fromkeys([*chosen, *map(imported, STAND_INS.values()), *benchmark_classes(benchmarks)]))
+
+
+def _settings_of(kinds: list[type[DataPlugin]]) -> type[Settings]:
+    """One class with the fields of all their settings."""
+    types: list[Any] = list(dict.fromkeys(kind.settings_type for kind in kinds))
+    return _joined(
+        *(each for each in types if not any(other is not each and issubclass(other, each) for other in types))
+    )
+
+
+@cache
+def _joined(*bases: Any) -> type[Settings]:
+    return create_model("PluginSettings", __base__=bases)
+
+
+def _check_plugins(kinds: list[type[DataPlugin]], benchmarks: list[str], shared: type[Settings]) -> None:
+    """Mistakes in a user's class that would otherwise surface late, or never."""
+    if built_in := [name for name in benchmarks if name in BENCHMARKS]:
+        raise ValueError(f"benchmarks is for import paths. The built-in {built_in[0]} is set with data.{built_in[0]}")
+    owners: dict[str, type] = dict.fromkeys(shared.model_fields, shared)
+    names: set[str] = set()
+    for kind in kinds:
+        required = ["scorer"] if issubclass(kind, DataSet) else ["name"] if issubclass(kind, ExtraSplits) else []
+        if lacking := [name for name in required if not hasattr(kind, name)] + [
+            *getattr(kind, "__abstractmethods__", ())
+        ]:
+            raise ValueError(f"{kind.__name__} must define `{lacking[0]}`")
+        for key in kind.settings_type.model_fields:
+            first = next(
+                base for base in reversed(kind.settings_type.__mro__) if key in getattr(base, "model_fields", ())
+            )
+            if owners.setdefault(key, first) is not first:
+                raise ValueError(f"{kind.__name__} has a setting '{key}', and data.{key} exists already. Rename it")
+        if issubclass(kind, ExtraSplits):
+            if kind.name in names:
+                raise ValueError(f"two benchmarks are called '{kind.name}'. Rename {kind.__name__}'s")
+            names.add(kind.name)

@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from compvqa.sources.errors import UserError
+import numpy as np
+
+from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.json_records import json_objects
+from compvqa.sources.language.concept_words import singular
+from compvqa.sources.questions.holdout import HoldOutRule
 from compvqa.sources.questions.question import question_id
+from compvqa.sources.questions.skills import ALIASES
 from compvqa.sources.questions.table import QuestionTable
 
 AUTHOR_FILES = {
@@ -44,3 +49,11 @@ def read_author_labels(path: Path, table: QuestionTable) -> AuthorLabels:
     if not any(concepts):
         raise UserError(f"No question in {path} has `concepts`, so it is not one of the authors' sc or scr files.")
     return AuthorLabels(path, skills, concepts)
+
+
+def rows_by_authors(rule: HoldOutRule, labels: AuthorLabels) -> np.ndarray:
+    skills = [ALIASES.get(skill, skill) for skill in labels.skills]
+    if rule.skill and rule.skill not in skills:
+        raise UserError(f"{labels.path} has no skill '{rule.skill}'. It has: {some_of(sorted(set(skills)), 20)}.")
+    named = [any(singular(name) in rule.concepts for name in names) for names in labels.concepts]
+    return np.flatnonzero([match and rule.skill in (None, skill) for match, skill in zip(named, skills, strict=True)])

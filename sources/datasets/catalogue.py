@@ -1,4 +1,4 @@
-"""Where the published data sets are, and how a data root is filled from there."""
+"""Fills a data root from a data set's published archives."""
 
 import zipfile
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from pathlib import Path
 from filelock import FileLock
 
 from compvqa.sources.atomic import write_text
-from compvqa.sources.datasets.layouts import LAYOUTS
 from compvqa.sources.errors import UserError, suggestion
 from compvqa.sources.fingerprints import CHECKSUMS, listed_checksums, verified_sha256
 from compvqa.sources.io.download import (
@@ -20,13 +19,7 @@ from compvqa.sources.io.download import (
 )
 from compvqa.sources.io.files import find_file
 from compvqa.sources.progress import notice
-
-_GQA = "https://downloads.cs.stanford.edu/nlp/data/gqa/"
-_LXMERT = "https://nlp.cs.unc.edu/data/lxmert_data/"
-_VQA = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/"
-_CP = "https://computing.ece.vt.edu/~aish/vqacp/"
-_COCO = "http://images.cocodataset.org/zips/"
-_QUESTIONS, _ANNOTATIONS = "v2_OpenEnded_mscoco_{}_questions.json", "v2_mscoco_{}_annotations.json"
+from compvqa.sources.registry import DATA_SETS, data_set_class
 
 
 @dataclass(frozen=True)
@@ -49,46 +42,13 @@ class Archive:
         return self.url.rpartition("/")[2]
 
 
-CATALOGUE = {
-    "gqa": (
-        Archive(_GQA + "questions1.2.zip", "questions", "train_balanced_questions.json", growth=13),
-        Archive(_LXMERT + "vg_gqa_imgfeat/gqa_testdev_obj36.zip", "features", "gqa_testdev_obj36.tsv"),
-        Archive(_LXMERT + "vg_gqa_imgfeat/vg_gqa_obj36.zip", "features", "vg_gqa_obj36.tsv"),
-        Archive(_GQA + "images.zip", "photos", "images", growth=1.05),
-    ),
-    "vqa2": (
-        Archive(_VQA + "v2_Questions_Train_mscoco.zip", "questions", _QUESTIONS.format("train2014"), growth=7),
-        Archive(_VQA + "v2_Questions_Val_mscoco.zip", "questions", _QUESTIONS.format("val2014"), growth=7),
-        Archive(_VQA + "v2_Annotations_Train_mscoco.zip", "questions", _ANNOTATIONS.format("train2014"), growth=17),
-        Archive(_VQA + "v2_Annotations_Val_mscoco.zip", "questions", _ANNOTATIONS.format("val2014"), growth=17),
-        Archive(_LXMERT + "mscoco_imgfeat/train2014_obj36.zip", "features", "train2014_obj36.tsv"),
-        Archive(_LXMERT + "mscoco_imgfeat/val2014_obj36.zip", "features", "val2014_obj36.tsv"),
-        Archive(_COCO + "train2014.zip", "photos", "train2014", growth=1.05),
-        Archive(_COCO + "val2014.zip", "photos", "val2014", growth=1.05),
-    ),
-}
-CATALOGUE["vqacp2"] = (
-    *(Archive(_CP + name, "questions", name) for ways in LAYOUTS["vqacp2"].splits.values() for name in ways[0]),
-    *(archive for archive in CATALOGUE["vqa2"] if archive.part != "questions"),
-)
-
-_DRIVE = "https://drive.google.com/file/d/"
-# Files that only a browser can fetch, by the start of their names.
-_MANUAL = {
-    "train2014_scr": _DRIVE + "1j6xejSs_zcCcq1HJHalk-lxMfbtHCzg5",
-    "val2014_sc": _DRIVE + "1WS6SOxmgzUxADmHXxlGzVc2KYjGf2Nzw",
-    "VG_": "https://pan.baidu.com/s/1QCOtSxJGQA01DnhUg7FFtQ",
-}
-
-
-def manual_sources(name: str, root: Path) -> str:
-    link = next(link for start, link in _MANUAL.items() if name.startswith(start))
-    return f"{name}: get it with a browser from {link} and put it at {root / name}"
+def downloadable() -> list[str]:
+    return [name for name in DATA_SETS if data_set_class(name).archives]
 
 
 def download_remedy(name: str, root: Path) -> str:
     """The sentence that tells a user how to fill `root`."""
-    if name not in CATALOGUE:
+    if not data_set_class(name).archives:
         return "Check data.root and data.files."
     if root == Path("data", name):
         return f"Run `make data NAME={name}` (or `compvqa data {name}`), or set data.root to your copy."
@@ -102,9 +62,11 @@ def fetch_data_set(name: str, root: Path, parts: list[str] | None = None, mirror
         parts: which of questions, features and photos; None for all.
         mirror: a base URL that serves the same archives by file name.
     """
-    if name not in CATALOGUE:
-        raise UserError(f"Unknown data set '{name}'. {suggestion(name, CATALOGUE)}")
-    archives = [archive for archive in CATALOGUE[name] if parts is None or archive.part in parts]
+    if "." not in name and name not in downloadable():
+        raise UserError(f"Unknown data set '{name}'. {suggestion(name, downloadable())}")
+    if not (published := data_set_class(name).archives):
+        raise UserError(f"{name} lists no archives, so there is nothing to download.")
+    archives = [archive for archive in published if parts is None or archive.part in parts]
     missing = [archive for archive in archives if not _is_present(archive, root)]
     if not missing:
         notice(f"{root} already holds {name}.")
@@ -120,7 +82,7 @@ def fetch_data_set(name: str, root: Path, parts: list[str] | None = None, mirror
 
 
 def download_unfinished(name: str, root: Path, part: str) -> bool:
-    archives = (archive for archive in CATALOGUE.get(name, ()) if archive.part == part)
+    archives = (archive for archive in data_set_class(name).archives if archive.part == part)
     return any(_unpacking_marker(a, root).exists() or partial_path(root / a.name).exists() for a in archives)
 
 

@@ -1,13 +1,20 @@
-"""Reads GQA's official question files, and LXMERT's rewrite of them."""
+"""GQA (Hudson and Manning, 2019), in its official question files or in LXMERT's rewrite of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from compvqa.sources.atomic import write_json
+from compvqa.sources.datasets.catalogue import Archive
+from compvqa.sources.datasets.data_set import DataSet, Server
+from compvqa.sources.datasets.plugin import Alternatives
 from compvqa.sources.errors import UserError
 from compvqa.sources.io.json_records import json_objects
 from compvqa.sources.questions.question import Question, image_key, question_id, text_field
+from compvqa.sources.vision.features import PublishedFeatures
 
+_OFFICIAL = "https://downloads.cs.stanford.edu/nlp/data/gqa/"
+_FEATURES = "https://nlp.cs.unc.edu/data/lxmert_data/vg_gqa_imgfeat/"
 _NOT_A_REASONING_STEP = ("exist", "query: name", "choose name")
 
 
@@ -65,3 +72,39 @@ def _add_annotations(question: Question, record: dict[str, Any]) -> None:
     question.pointer_words = list(pointers)
     question.pointer_objects = [str(target) for target in pointers.values()]
     question.answer_objects = [str(target) for target in (annotations.get("fullAnswer") or {}).values()]
+
+
+def write_gqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
+    write_json(path, [{"questionId": key, "prediction": answer} for key, answer in predictions.items()], None)
+
+
+def _splits() -> dict[str, Alternatives]:
+    splits: dict[str, Alternatives] = {}
+    for split in ("train", "val", "testdev", "test", "challenge"):
+        splits[split] = [[f"{split}_balanced_questions.json"]]
+        splits[f"{split}_all"] = [[f"{split}_all_questions.json"]]
+    splits["train_all"].insert(0, [f"train_all_questions_{chunk}.json" for chunk in range(10)])
+    splits["submission"] = [["submission_all_questions.json"], ["submit.json"]]
+    for split, lxmert_name in (("train", "train"), ("val", "valid"), ("testdev", "testdev")):
+        splits[split].append([f"{lxmert_name}.json"])
+    return splits
+
+
+class Gqa(DataSet):
+    splits = _splits()
+    scorer = "compvqa.evaluation.metrics.gqa.GqaScorer"
+    style = command = "gqa"
+    server = Server("submission_all", 4_237_524)
+    archives = (
+        Archive(_OFFICIAL + "questions1.2.zip", "questions", "train_balanced_questions.json", growth=13),
+        Archive(_FEATURES + "gqa_testdev_obj36.zip", "features", "gqa_testdev_obj36.tsv"),
+        Archive(_FEATURES + "vg_gqa_obj36.zip", "features", "vg_gqa_obj36.tsv"),
+        Archive(_OFFICIAL + "images.zip", "photos", "images", growth=1.05),
+    )
+    features = (
+        PublishedFeatures("bottom-up-36", "BGR", {"gqa_testdev_obj36.tsv": ("testdev",), "vg_gqa_obj36.tsv": ()}),
+        PublishedFeatures("gqa-objects", "unknown", {"gqa_objects_info.json": ()}),
+        PublishedFeatures("gqa-objects", "unknown", {"gqa_objects_merged_info.json": ()}),
+    )
+    read = staticmethod(read_gqa)  # the function's name is part of the cache key
+    write_predictions = staticmethod(write_gqa_predictions)

@@ -2,20 +2,18 @@
 
 import ast
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from hashlib import blake2b
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from compvqa.sources.cache import build_once
-from compvqa.sources.datasets.vqa import add_answers
-from compvqa.sources.errors import UserError, first_line
-from compvqa.sources.fingerprints import model_fingerprint, verified_sha256
-from compvqa.sources.io.files import locate
-from compvqa.sources.io.rows import file_kind, table_rows
-from compvqa.sources.progress import progress
+from compvqa.sources.datasets.vqa import VqaStyle, VqaStyleSettings, add_answers
+from compvqa.sources.errors import UserError
+from compvqa.sources.io.hub_tables import embedded_photos, picture_id, table_files
+from compvqa.sources.io.rows import table_rows
 from compvqa.sources.questions.question import Question, text_field
+from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.settings import Settings, Text
 
 _USUAL_NAMES = {
@@ -45,7 +43,7 @@ def read_own_table(columns: ColumnSettings, paths: Sequence[Path]) -> Iterator[Q
     rows = (row for path in paths for row in table_rows(path, columns.names(), columns.required()))
     for number, (place, row) in enumerate(rows, 1):
         key = text_field(row, place, "id").strip() if "id" in row else str(number)
-        image = _picture_id(row["image"], place) if isinstance(row["image"], dict) else text_field(row, place, "image")
+        image = picture_id(row["image"], place) if isinstance(row["image"], dict) else text_field(row, place, "image")
         question = Question(key, image.strip().replace("\\", "/"), " ".join(text_field(row, place, "question").split()))
         if not (key and question.image_id and question.text):
             raise UserError(f"{place} has an empty id, image or question.")
@@ -69,57 +67,31 @@ def _listed(cell: Any) -> Any:
     return cell
 
 
-def _picture_id(cell: dict[str, Any], place: str) -> str:
-    if not cell.get("bytes"):
-        return text_field(cell, place, "path")
-    return blake2b(cell["bytes"], digest_size=10).hexdigest()
+class OwnTableSettings(VqaStyleSettings):
+    columns: ColumnSettings = ColumnSettings()
 
 
-def table_files(name: str, root: Path, key: str) -> list[Path]:
-    """A file, a folder of Parquet files or from `save_to_disk`, or `hf:OWNER/NAME[:CONFIG]:SPLIT` from the hub."""
-    path = None if name.startswith("hf:") else locate(name, root, key)
-    if path and path.is_file():
-        return [path]
-    if path and (shards := sorted(path.glob("*.parquet"))):
-        return shards
+class OwnTables(VqaStyle):
+    """Its splits are all named under `data.files`."""
 
-    def export(folder: Path) -> dict[str, Any]:
-        import datasets
+    settings_type = OwnTableSettings
+    command = "table"
+    names_photos_by_path = True
 
-        try:
-            if path:
-                dataset = datasets.Dataset.load_from_disk(str(path))
-            else:
-                _, repository, *config, split = name.split(":")
-                dataset = datasets.load_dataset(repository, *config, split=split)
-        except (OSError, RuntimeError, ValueError) as error:
-            raise UserError(
-                f"{key}: cannot load '{name}' ({first_line(error)}). Name one split, as in hf:OWNER/NAME:CONFIG:SPLIT."
-            ) from error
-        dataset.to_parquet(folder / "table.parquet")
-        return {"rows": len(dataset)}
+    def read(self, paths: Sequence[Path]) -> Iterator[Question]:  # type: ignore[override]
+        return read_own_table(self.settings.columns, paths)
 
-    source = {"source": model_fingerprint(str(path)) if path else name}
-    return [build_once("hub_tables", source, export).folder / "table.parquet"]
+    def default_root(self) -> Path:
+        return Path()
 
+    def named_files(self, name: str, key: str) -> list[Path]:
+        return table_files(name, self.root, key)
 
-def embedded_photos(path: Path, image_columns: Sequence[str], keyed_by_id: bool) -> Path | None:
-    """A folder with a Parquet table's embedded pictures, named as the questions refer to them."""
-    if file_kind(path) != "parquet":
-        return None
-    columns = {"image": image_columns, "id": ("id", "image_id")}
+    def open_table(self, split: str, paths: Sequence[Path]) -> QuestionTable:
+        columns = self.settings.columns
+        return self._converted(paths, partial(read_own_table, columns), columns=columns.model_dump())
 
-    def unpack(folder: Path) -> dict[str, Any]:
-        rows = table_rows(path, columns, ["image", "id"] if keyed_by_id else ["image"])
-        for place, row in progress(rows, f"unpacking {path.name}", unit=" rows"):
-            if not isinstance(row["image"], dict):
-                break
-            name = text_field(row, place, "id") if keyed_by_id else _picture_id(row["image"], place)
-            if row["image"].get("bytes"):
-                if Path(name).name != name:
-                    raise UserError(f"{place}: the id '{name}' is not a plain name.")
-                (folder / f"{name}.jpg").write_bytes(row["image"]["bytes"])  # decoding goes by content
-        return {}
-
-    key = {"file": verified_sha256(path), "columns": list(image_columns), "keyed_by_id": keyed_by_id}
-    return build_once("embedded_photos", key, unpack).folder
+    def photo_folders(self, files: Mapping[str, list[Path]]) -> list[Path]:
+        tables = [path for split, paths in files.items() if split in self.data.files for path in paths]
+        embedded = (embedded_photos(path, self.settings.columns.names()["image"], keyed_by_id=False) for path in tables)
+        return [*super().photo_folders(files), *(path.parent for path in tables), *filter(None, embedded)]

@@ -1,15 +1,18 @@
-"""Reads VQA v2's official questions and annotations, Visual Genome's extras, and LXMERT's rewrite."""
+"""VQA's file format, which several data sets use: official questions and annotations, or LXMERT's rewrite."""
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from compvqa.sources.atomic import write_json
+from compvqa.sources.datasets.data_set import DataSet
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.json_records import json_objects
 from compvqa.sources.questions.question import Question, image_key, question_id, text_field
-from compvqa.sources.questions.vqa_text import MIN_ANNOTATORS, normalised, trimmed
+from compvqa.sources.questions.vqa_text import MIN_ANNOTATORS, Rule, normalised, trimmed
+from compvqa.sources.settings import Settings
 
 VISUAL_GENOME_FILES = ("VG_questions.json", "VG_annotations.json")
 _TARGET_BY_COUNT = (0.0, 0.3, 0.6, 0.9, 1.0)
@@ -99,3 +102,33 @@ def add_answers(question: Question, record: dict[str, Any], place: str) -> None:
 
 def vocabulary_form(answer: str) -> str:
     return normalised(trimmed(answer)).replace(",", "")
+
+
+def vqa_id(key: str) -> int | str:
+    """VQA's ids are numbers; one that would change as a number stays text."""
+    return int(key) if key.isdecimal() and str(int(key)) == key else key
+
+
+def write_vqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
+    write_json(path, [{"question_id": vqa_id(key), "answer": answer} for key, answer in predictions.items()], None)
+
+
+class VqaStyleSettings(Settings):
+    vqa_rule: Rule | None = None  # how VQA accuracy normalises; default: legacy with the authors' labels, else official
+
+
+class VqaStyle(DataSet):
+    """A data set with VQA's files and VQA accuracy."""
+
+    settings_type = VqaStyleSettings
+    scorer = "compvqa.evaluation.metrics.vqa.VqaScorer"
+    style = "vqa"
+    read = staticmethod(read_vqa)  # the function's name is part of the cache key
+    write_predictions = staticmethod(write_vqa_predictions)
+
+    @property
+    def scoring_rule(self) -> Rule:
+        return self.settings.vqa_rule or "official"
+
+    def borrowed_photos(self, training_files: Sequence[Path]) -> dict[str, str]:
+        return {"val": "Visual Genome"} if any(map(is_visual_genome, training_files)) else {}

@@ -1,7 +1,7 @@
 """A long list of strings kept as two flat arrays, which forked workers share without copying."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -33,6 +33,11 @@ class Texts:
         self._folder = folder
         self._bytes = np.memmap(folder / "texts.bin", np.uint8, "r").data
         self._offsets = np.asarray(np.load(folder / "text_offsets.npy", mmap_mode="r"))
+
+    @classmethod
+    def found_in(cls, folder: Path) -> Iterable[str]:
+        """The folder's texts, or none if no writer left any there."""
+        return cls(folder) if (folder / "texts.bin").exists() else ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Texts, (self._folder,)

@@ -1,4 +1,4 @@
-"""Reads and writes predictions in the data sets' official result formats."""
+"""Reads predictions in any of the usual result formats."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -37,14 +37,6 @@ def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         )
 
 
-def write_gqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
-    write_json(path, [{"questionId": key, "prediction": answer} for key, answer in predictions.items()], None)
-
-
-def vqa_id(key: str) -> int | str:
-    """VQA's ids are numbers; one that would change as a number stays text."""
-    return int(key) if key.isdecimal() and str(int(key)) == key else key
-
-
-def write_vqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
-    write_json(path, [{"question_id": vqa_id(key), "answer": answer} for key, answer in predictions.items()], None)
+def write_predictions(path: Path, predictions: Mapping[str, str]) -> None:
+    """For a data set with no result format of its own."""
+    write_json(path, [{"id": key, "prediction": answer} for key, answer in predictions.items()], None)

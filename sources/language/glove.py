@@ -15,14 +15,16 @@ from compvqa.sources.io.limits import MAX_LINE_BYTES
 from compvqa.sources.progress import progress
 
 
-def glove_file(name: str, root: Path) -> Path:
+def glove_file(name: str, root: Path, key: str = "The word vectors") -> Path:
     """A path, or a URL; a copy of the URL's file in the data root is used if there is one."""
     if not is_url(name):
-        return locate(name, root, "backbone.glove")
+        return locate(name, root, key)
     return find_file(root, name.rpartition("/")[2].removesuffix(".zip") + ".txt") or cached_download(name)
 
 
-def glove_vectors(path: Path, words: Sequence[str], width: int) -> tuple[np.ndarray, np.ndarray]:
+def glove_vectors(
+    path: Path, words: Sequence[str], width: int, key: str = "the width"
+) -> tuple[np.ndarray, np.ndarray]:
     """Vectors [words, width], and [words] that is True where the file has the word."""
 
     def write(folder: Path) -> dict[str, Any]:
@@ -35,16 +37,14 @@ def glove_vectors(path: Path, words: Sequence[str], width: int) -> tuple[np.ndar
                 word, _, rest = line.partition(b" ")
                 if word in index and not found[index[word]] and (values := _numbers(rest)) is not None:
                     if len(values) != width:
-                        raise UserError(
-                            f"{path}, line {number} has {len(values)} numbers, but backbone.word_width is {width}."
-                        )
+                        raise UserError(f"{path}, line {number} has {len(values)} numbers, but {key} is {width}.")
                     vectors[index[word]], found[index[word]] = values, True
         np.save(folder / "vectors.npy", vectors)
         np.save(folder / "found.npy", found)
         return {"words": len(words), "found": int(found.sum())}
 
-    key = {"file": verified_sha256(path), "words": texts_fingerprint(words), "width": width}
-    artefact = build_once("glove", key, write)
+    content = {"file": verified_sha256(path), "words": texts_fingerprint(words), "width": width}
+    artefact = build_once("glove", content, write)
     return np.array(artefact.array("vectors")), np.array(artefact.array("found"))
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from compvqa.sources.datasets.author_labels import AuthorLabels
-from compvqa.sources.errors import UserError, some_of, suggestion
+from compvqa.sources.errors import UserError, suggestion
 from compvqa.sources.language.concept_words import ConceptMatcher, singular, words_of
 from compvqa.sources.questions.skills import ALIASES, SKILLS, answer_fits, matches_template
 from compvqa.sources.questions.table import QuestionTable
@@ -69,14 +68,6 @@ def rows_by_rule(rule: HoldOutRule, table: QuestionTable, check_answers: bool) -
     if check_answers and rule.skill:
         rows = rows[np.array([answer_fits(rule.skill, a) for a in table.values("main_answer", rows)], bool)]
     return rows
-
-
-def rows_by_authors(rule: HoldOutRule, labels: AuthorLabels) -> np.ndarray:
-    skills = [ALIASES.get(skill, skill) for skill in labels.skills]
-    if rule.skill and rule.skill not in skills:
-        raise UserError(f"{labels.path} has no skill '{rule.skill}'. It has: {some_of(sorted(set(skills)), 20)}.")
-    named = [any(singular(name) in rule.concepts for name in names) for names in labels.concepts]
-    return np.flatnonzero([match and rule.skill in (None, skill) for match, skill in zip(named, skills, strict=True)])
 
 
 def check_singular(rule: HoldOutRule, train: QuestionTable) -> None:

@@ -1,6 +1,6 @@
 """Finds a data root's feature files, works out which extractor made them, and opens the store."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from compvqa.sources.cache import Artefact, digest
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import sizes_fingerprint, verified_sha256
 from compvqa.sources.io.files import find_file, locate
+from compvqa.sources.registry import data_set_class
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.vision.feature_files import hdf5_chunks, npz_files, read_gqa_hdf5, read_npz_folder, read_tsv
 from compvqa.sources.vision.store import VisualStore, build_store_part
@@ -39,33 +40,22 @@ class FeatureSettings(Settings):
 
 
 @dataclass(frozen=True)
-class _Published:
+class PublishedFeatures:
+    """One extractor's region features for a data set.
+
+    Attributes:
+        files: each file, or folder of `.npz`, with the splits that need it; none for a file that any split may need.
+        partly_covered: splits that need the files for any split beside their own.
+    """
+
     extractor: str
     colour_order: str
-    files: dict[str, tuple[str, ...]]  # file or folder of `.npz` -> the splits that need it; empty for any split
+    files: dict[str, tuple[str, ...]]
+    partly_covered: tuple[str, ...] = ()
 
 
-def _coco_files(pattern: str) -> dict[str, tuple[str, ...]]:
-    splits = {"train2014": ("train", "trainval"), "val2014": (), "test2015": ("test", "testdev")}
-    return {pattern.format(folder): needed_by for folder, needed_by in splits.items()}
-
-
-_PUBLISHED = {
-    "gqa": (
-        _Published("bottom-up-36", "BGR", {"gqa_testdev_obj36.tsv": ("testdev",), "vg_gqa_obj36.tsv": ()}),
-        _Published("gqa-objects", "unknown", {"gqa_objects_info.json": ()}),
-        _Published("gqa-objects", "unknown", {"gqa_objects_merged_info.json": ()}),
-    ),
-    "vqa2": (
-        _Published("bottom-up-36", "BGR", _coco_files("{}_obj36.tsv")),
-        _Published("bottom-up-10-100", "BGR", _coco_files("{}")),
-    ),
-    "vqacp2": (  # both of its splits draw on both folders
-        _Published("bottom-up-36", "BGR", {"train2014_obj36.tsv": (), "val2014_obj36.tsv": ()}),
-        _Published("bottom-up-10-100", "BGR", {"train2014": (), "val2014": ()}),
-    ),
-    "table": (),
-}
+def _published(data_set: str) -> Sequence[PublishedFeatures]:
+    return data_set_class(data_set).features
 
 
 def _find(root: Path, name: str) -> Path | None:
@@ -76,7 +66,7 @@ def _find(root: Path, name: str) -> Path | None:
 
 
 def expected_feature_files(data_set: str) -> str:
-    return " and ".join(_PUBLISHED[data_set][0].files) if _PUBLISHED[data_set] else "photos to extract them from"
+    return " and ".join(_published(data_set)[0].files) if _published(data_set) else "photos to extract them from"
 
 
 def find_feature_files(data_set: str, root: Path, settings: FeatureSettings, splits: Collection[str]) -> list[Path]:
@@ -84,7 +74,7 @@ def find_feature_files(data_set: str, root: Path, settings: FeatureSettings, spl
     if settings.files:
         return [locate(name, root, "data.features.files") for name in settings.files]
     present = {}
-    for published in reversed(_PUBLISHED[data_set]):
+    for published in reversed(_published(data_set)):
         if found := {name: path for name in published.files if (path := _find(root, name))}:
             present[published.extractor] = published, found
     if settings.extractor in present:
@@ -97,10 +87,10 @@ def find_feature_files(data_set: str, root: Path, settings: FeatureSettings, spl
     if not present:
         return []
     ((published, found),) = present.values()
-    wanted = {"testdev" if split.startswith("ood_") else split.removesuffix("_all") for split in splits}
+    wanted = {split.removesuffix("_all") for split in splits}
     # Scoring testdev alone should not wait for the conversion of every training image.
     specific = [name for name in found if wanted & set(published.files[name])]
-    covered = {split for name in specific for split in published.files[name]} - {"trainval"}
+    covered = {split for name in specific for split in published.files[name]} - set(published.partly_covered)
     general = [name for name in found if not published.files[name] and not wanted <= covered]
     return [found[name] for name in specific + general]
 
@@ -128,7 +118,7 @@ def open_feature_store(data_set: str, paths: list[Path], settings: FeatureSettin
 
 
 def _origin(data_set: str, path: Path) -> tuple[str, str]:
-    for published in _PUBLISHED[data_set]:
+    for published in _published(data_set):
         if path.name.partition(".")[0] in (name.partition(".")[0] for name in published.files):
             return published.extractor, published.colour_order
     return "unnamed", "unknown"

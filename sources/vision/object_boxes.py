@@ -24,6 +24,10 @@ def _scaled(x: float, y: float, w: float, h: float, width: float, height: float)
     return x / width, y / height, (x + w) / width, (y + h) / height
 
 
+def usual_box_files(split: str) -> list[str]:
+    return [f"{split}_sceneGraphs.json", f"instances_{split}2014.json", f"coco_instances_{split}2014_subset.json"]
+
+
 def read_objects(path: Path) -> Objects:
     return read_coco_instances(path) if "instances" in path.name else read_scene_graphs(path)
 

@@ -92,6 +92,10 @@ class VisualStore:
         return features, boxes, np.arange(counts.max()) < counts[:, None]
 
 
+# Builds a store from each split's photos by image id.
+Extract = Callable[[Sequence[dict[str, Path]]], VisualStore]
+
+
 def _map(part: Artefact, name: str, dtype: str, width: int) -> np.ndarray:
     return np.asarray(np.memmap(part.folder / name, dtype, "r")).reshape(-1, width)
 

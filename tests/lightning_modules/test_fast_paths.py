@@ -7,10 +7,10 @@ import torch
 from lightning import Callback
 from lightning.pytorch.utilities import move_data_to_device
 
-from compvqa.configuration.keys import shortcuts
 from compvqa.evaluation.reports.run_names import marked
 from compvqa.launch.trainer import build_trainer
 from compvqa.lightning_modules.backbones.common.word_vectors import read_both_ways
+from compvqa.released.manifests import shortcuts
 from helpers import assembled, gradients, small, trained, wandb_records, weights
 
 EVERYTHING = ["regularisers={sups: {k_q: 3, k_v: 3}, grounding: {}, skill: {}}", "auxiliary.p_sep=0.5"]

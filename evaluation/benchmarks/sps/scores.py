@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from compvqa.evaluation.benchmarks.sps.files import PAPER_PAIRS, SpsCorrect
 from compvqa.evaluation.metrics.scores import UNAVAILABLE, Matching
-from compvqa.sources.corpus.settings import PAPER_PAIRS, SpsCorrect
 from compvqa.sources.errors import UserError
 from compvqa.sources.questions.question import Question
 
@@ -24,7 +24,10 @@ def score_sps(
     A side is right when its score is above 0, or is `full`; with `soft`, a pair earns its lower score.
     Rows are never filtered on `isBalanced`.
     """
-    a, b = (list(Matching(answers, False).pairs(side)) for side, answers in zip(truth, predictions, strict=True))
+    a, b = (
+        list(Matching(answers, False, offers_partial=False).pairs(side))
+        for side, answers in zip(truth, predictions, strict=True)
+    )
     if len(a) != len(b):
         raise UserError(f"The sides cannot be paired: A has {len(a)} questions and B has {len(b)}.")
     by_id = {pair[0].id: pair for pair in b}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from compvqa.evaluation.reports.comparison import Comparison
 from compvqa.evaluation.reports.formats import LEGEND, tables
-from compvqa.evaluation.reports.page.charts import k_sweep, loss_curves
+from compvqa.evaluation.reports.page.charts import loss_curves, setting_charts
 from compvqa.evaluation.reports.page.examples import fixed_and_broken
 from compvqa.evaluation.reports.page.heat_maps import heat_maps as skill_maps  # a submodule has that name
 from compvqa.sources.io.templates import render
@@ -15,7 +15,7 @@ _TEMPLATE = Path(__file__).with_name("report.html")
 def as_page(comparison: Comparison) -> str:
     sections = {
         "Loss terms": loss_curves(comparison),
-        "Number of supports": k_sweep(comparison),
+        **setting_charts(comparison),
         "Accuracy by skill and concept": skill_maps(comparison),
         "Fixed and broken": fixed_and_broken(comparison),
     }

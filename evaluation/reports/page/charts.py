@@ -1,4 +1,4 @@
-"""Line charts: each loss term over training, and scores against the number of supports."""
+"""Line charts: each loss term over training, and scores against a regulariser's settings."""
 
 import io
 from collections import defaultdict
@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from compvqa.evaluation.reports.axes import lines_by_axis, plotted_columns
 from compvqa.evaluation.reports.comparison import Comparison
-from compvqa.evaluation.reports.run_records import ACCURACY, CONSISTENCY
 from compvqa.sources.io.templates import render
 
 _TEMPLATE = Path(__file__).with_suffix(".html")
@@ -46,7 +46,8 @@ def _svg(curves: Curves, colours: Mapping[str, str], x_label: str, dots: bool) -
         for name, curve in curves.items():
             axes.plot(*curve.T, color=colours[name], marker="o" if dots or len(curve) == 1 else "")
         axes.set_xlabel(x_label)
-        axes.locator_params("x", integer=True, min_n_ticks=1, nbins=6)
+        is_count = all((curve[:, 0] % 1 == 0).all() for curve in curves.values())
+        axes.locator_params("x", integer=is_count or not dots, min_n_ticks=1, nbins=6)
         figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = file.getvalue()
     return svg[svg.index("<svg") :]  # an XML prologue has no place inside HTML
@@ -76,30 +77,23 @@ def loss_curves(comparison: Comparison) -> str:
     return _section(charts, comparison.rows, "step", intro="Unweighted, and averaged over a variant's runs.")
 
 
-def k_sweep(comparison: Comparison) -> str:
-    """One line for each set of variants that differ in SUPS's K alone, starting from their baseline at 0."""
-    lines: dict[str, dict[int, str]] = defaultdict(dict)
-    labels = {}
-    for run in comparison.runs:
-        if modality := run.settings.get("regularisers.sups.modality"):
-            key = "k_v" if modality == "image" else "k_q"
-            varied = ("seed", "name", "data.holdout", f"regularisers.sups.{key}")
-            varied += ("regularisers.sups.k_v",) * (modality == "both")
-            rest = repr(sorted((name, value) for name, value in run.settings.items() if name not in varied))
-            lines[rest][run.settings[f"regularisers.sups.{key}"]] = run.variant
-            labels[rest] = f"{run.settings['backbone.type']}, {modality} supports ({key})"
-    series = {labels[rest]: line for rest, line in lines.items() if len(line) > 1}
-    series = {label: {0: comparison.against[line[min(line)]]} | line for label, line in series.items()}
-    series = {
-        label: {k: v for k, v in line.items() if k or list(line.values()).count(v) == 1}
-        for label, line in series.items()
-    }
+def setting_charts(comparison: Comparison) -> dict[str, str]:
+    """By heading: scores against each setting that a regulariser asks to have plotted."""
+    sections, rows = defaultdict[str, str](str), comparison.rows
+    for (heading, x_label), lines in lines_by_axis(comparison).items():
+        charts = {}
+        for column in plotted_columns(comparison):
+            charts[column] = {
+                label: np.array(points)
+                for label, line in lines.items()
+                if (
+                    points := [(x, rows[name][column].mean) for x, name in sorted(line.items()) if column in rows[name]]
+                )
+            }
+        sections[heading] += _section(charts, lines, x_label, dots=True)
+    return sections
 
-    charts, rows = {}, comparison.rows
-    for column in comparison.sections.get(CONSISTENCY) or comparison.sections.get(ACCURACY, []):
-        charts[column] = {
-            label: np.array(points)
-            for label, line in series.items()
-            if (points := [(k, rows[name][column].mean) for k, name in sorted(line.items()) if column in rows[name]])
-        }
-    return _section(charts, series, "K (0 is the baseline)", dots=True)
+
+def k_sweep(comparison: Comparison) -> str:
+    """`setting_charts` without their headings."""
+    return "".join(setting_charts(comparison).values())

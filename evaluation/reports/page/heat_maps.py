@@ -59,8 +59,8 @@ def heat_maps(comparison: Comparison) -> str:
         groups[run.holdout].append(run)
     blocks = []
     for holdout, runs in sorted(groups.items(), key=lambda item: item[0] is None):
-        first = max(runs, key=lambda run: "concepts" in run.manifest["mining"])
-        split = next((column.name for column in first.columns if column.name in first.metrics), None)
+        first = max(runs, key=lambda run: any("concepts" in report for report in run.manifest["mining"].values()))
+        split = next((column.name for column in first.columns if column.name in first.settings["data.evaluate"]), None)
         if split is None:
             continue
         cells, rule, uses = _cells(first, split), _rule(first), Counter[str]()

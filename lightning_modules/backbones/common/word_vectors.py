@@ -54,7 +54,7 @@ class WordBackbone(ClassifierBackbone):
     @classmethod
     def fetch(cls, settings: WordSettings, root: Path) -> None:
         if settings.glove:
-            glove_file(settings.glove, root)
+            glove_file(settings.glove, root, "backbone.glove")
 
     @torch.no_grad()
     def initialise(self, corpus: Corpus) -> None:
@@ -63,7 +63,10 @@ class WordBackbone(ClassifierBackbone):
         vocabulary, width = self.tokeniser.vocabulary(), self.settings.word_width
         words = sorted(vocabulary, key=vocabulary.__getitem__)
         vectors, found = map(
-            torch.from_numpy, glove_vectors(glove_file(self.settings.glove, corpus.root), words, width)
+            torch.from_numpy,
+            glove_vectors(
+                glove_file(self.settings.glove, corpus.root, "backbone.glove"), words, width, "backbone.word_width"
+            ),
         )
         if not found.any():
             raise UserError(f"{self.settings.glove} has none of the questions' words. Is it a GloVe text file?")
@@ -73,7 +76,12 @@ class WordBackbone(ClassifierBackbone):
 
     def look_up_words(self, texts: Iterable[str], root: Path) -> None:
         if self.settings.glove and (words := self.tokeniser.new_words(texts)):
-            vectors, found = glove_vectors(glove_file(self.settings.glove, root), words, self.settings.word_width)
+            vectors, found = glove_vectors(
+                glove_file(self.settings.glove, root, "backbone.glove"),
+                words,
+                self.settings.word_width,
+                "backbone.word_width",
+            )
             self.tokeniser.extend(list(compress(words, found)))
             self.looked_up = torch.cat([self.looked_up, torch.from_numpy(vectors[found]).to(self.looked_up)])
 

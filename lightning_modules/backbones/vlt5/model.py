@@ -109,7 +109,7 @@ class VlT5(GenerativeBackbone):
             vlt5_weights.checkpoint_file(settings.pretrained.weights, corpus.root)
         prefix = settings.prefix
         if prefix == "auto":
-            prefix = "gqa:" if corpus.settings.name == "gqa" else "vqa:"
+            prefix = f"{corpus.settings.data_set.style or 'vqa'}:"
         trained = settings.pretrained or settings.t5
         definition = tokeniser_definition(settings.tokeniser, corpus, [] if trained else [prefix, *corpus.answers])
         text = tokenizers.Tokenizer.from_str(definition)

@@ -11,7 +11,7 @@ import numpy as np
 
 from compvqa.sources.atomic import write_json, write_text
 from compvqa.sources.cache import build_once
-from compvqa.sources.datasets.layouts import LAYOUTS, REDRAWN_FEATURES, REDRAWN_PHOTOS
+from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.datasets.toy import lexicon
 from compvqa.sources.datasets.toy.questions import ToyQuestion, ask, gqa_record, vqa_records, with_referent
 from compvqa.sources.datasets.toy.scenes import (
@@ -26,6 +26,7 @@ from compvqa.sources.datasets.toy.scenes import (
     scene_graph,
 )
 from compvqa.sources.progress import progress
+from compvqa.sources.registry import benchmark_class
 
 WORLD_VERSION = 3  # part of the cache key: raise it with any change to what is generated
 _COCO_FOLDERS = {"train": "train2014", "val": "val2014", "test": "val2014"}
@@ -70,8 +71,11 @@ def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[st
     for kind, substitute in substitutions.items():
         pairs = [(question, other) for question in paired if (other := substitute(question))]
         splits[f"sps_{kind}_a"], splits[f"sps_{kind}_b"] = [a for a, _ in pairs], [b for _, b in pairs]
+    layout = CorpusSettings(name=data_set)
     for split, questions in splits.items():
-        _write_questions([root / name for name in LAYOUTS[data_set].alternatives(split)[0]], questions)
+        names = (layout.benchmark_of(split) or layout.data_set).alternatives(split)
+        assert names is not None
+        _write_questions([root / name for name in names[0]], questions)
 
     lines = (json.dumps({"question": key, "paraphrases": texts}) for key, texts in lexicon.paraphrases().items())
     write_text(root / "paraphrases.jsonl", "\n".join(lines) + "\n")
@@ -83,8 +87,9 @@ def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[st
 def _redraw(root: Path, scenes: dict[str, Scene], questions: list[ToyQuestion], detector: Detector) -> dict[str, str]:
     """Write both sides' photos and features, and return each image's new id. Untouched objects keep their noise."""
     subjects, new_ids = {question.subject.id for question in questions if question.subject}, {}
-    (root / REDRAWN_PHOTOS).mkdir(exist_ok=True)
-    with (root / REDRAWN_FEATURES).open("w") as regions:
+    sps = benchmark_class("sps")
+    (root / sps.photo_folder).mkdir(exist_ok=True)
+    with (root / sps.feature_file).open("w") as regions:
         for image_id, scene in scenes.items():
             other = redrawn(scene, subjects, np.random.default_rng([0, int(image_id)]))
             new_ids[image_id] = other.image_id
@@ -93,7 +98,7 @@ def _redraw(root: Path, scenes: dict[str, Scene], questions: list[ToyQuestion], 
                     _tsv_row(side.image_id, *detector.regions(side, np.random.default_rng([1, int(image_id)]))),
                     file=regions,
                 )
-                render(side).save(root / REDRAWN_PHOTOS / f"{side.image_id}.jpg", quality=92)
+                render(side).save(root / sps.photo_folder / f"{side.image_id}.jpg", quality=92)
     return new_ids
 
 

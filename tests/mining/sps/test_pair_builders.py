@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from compvqa.evaluation.benchmarks.sps.files import REDRAWN_PHOTOS
 from compvqa.mining.sps.english import plural, replaced
 from compvqa.mining.sps.entities import REVIEW, gligen, redraw, without_overlaps
 from compvqa.mining.sps.referents import ReferentSubstitutions
 from compvqa.mining.sps.words import WordSubstitutions
 from compvqa.sources.datasets.gqa import read_gqa
-from compvqa.sources.datasets.layouts import REDRAWN_PHOTOS
 from compvqa.sources.datasets.vqa import read_vqa
 from compvqa.sources.errors import UserError
 from compvqa.sources.language.concept_words import words_of

@@ -6,8 +6,8 @@ import zipfile
 import pytest
 
 from compvqa.sources.datasets.gqa import read_gqa
-from compvqa.sources.datasets.layouts import LAYOUTS
 from compvqa.sources.errors import UserError
+from compvqa.sources.layouts import LAYOUTS
 from compvqa.sources.questions.table import build_table
 from helpers import dump
 

@@ -15,12 +15,12 @@ from PIL import Image
 from compvqa.evaluation.metrics.gqa import score_gqa
 from compvqa.evaluation.metrics.vqa import vqa_score
 from compvqa.lightning_modules.checkpoint_format import read_checkpoint
-from compvqa.sources.datasets.gqa import read_gqa
-from compvqa.sources.datasets.vqa import read_vqa
+from compvqa.sources.datasets.gqa import read_gqa, write_gqa_predictions
+from compvqa.sources.datasets.vqa import read_vqa, write_vqa_predictions
 from compvqa.sources.errors import UserError
 from compvqa.sources.io import limits
 from compvqa.sources.io.download import unpack
-from compvqa.sources.io.predictions import read_predictions, write_gqa_predictions, write_vqa_predictions
+from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.questions.question import Question
 from compvqa.sources.vision.feature_files import read_npz_folder, read_tsv
 from compvqa.sources.vision.photos import load_photo

@@ -1,13 +1,13 @@
 """Features for the visual-entity pair, kept apart from the main store."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from compvqa.evaluation.benchmarks.sps.files import REDRAWN_FEATURES, REDRAWN_PHOTOS, REDRAWN_SPLITS
 from compvqa.sources.cache import build_once
-from compvqa.sources.corpus.settings import REDRAWN_SPLITS, CorpusSettings
-from compvqa.sources.datasets.layouts import REDRAWN_FEATURES, REDRAWN_PHOTOS
+from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import verified_sha256
 from compvqa.sources.io.download import unpack
@@ -16,10 +16,7 @@ from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.vision.features import convert_feature_file
 from compvqa.sources.vision.photos import Photos
 from compvqa.sources.vision.pixels import PixelStore
-from compvqa.sources.vision.store import VisualStore
-
-# Builds a store from each split's photos by image id.
-Extract = Callable[[Sequence[dict[str, Path]]], VisualStore]
+from compvqa.sources.vision.store import Extract, VisualStore
 
 
 def redrawn_image_ids(tables: Mapping[str, QuestionTable]) -> list[str]:
@@ -35,7 +32,8 @@ def redrawn_store(
     extract: Extract | None,
 ) -> VisualStore | None:
     """The user's features for both sides, or else the run's own extractor's; None if there are neither."""
-    files = [locate(name, root, "data.redrawn_features") for name in settings.redrawn_features]
+    named = (settings.model_extra or {})["redrawn_features"]
+    files = [locate(name, root, "data.redrawn_features") for name in named]
     if isinstance(main, PixelStore):
         files = []
     if not files and not extract and (found := find_file(root, REDRAWN_FEATURES)):

@@ -1,0 +1,74 @@
+"""Has a model answer the evaluation splits, and measures its grounding."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from lightning import Callback, Trainer
+
+from compvqa.datamodules import VqaDataModule
+from compvqa.evaluation.metrics.grounding_recall import grounding_cases, grounding_recall
+from compvqa.lightning_modules import Backbone, VqaModule
+from compvqa.run.examples import sample_examples
+from compvqa.run.region_ranking import rank_cases
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.progress import progress
+
+
+class EvaluationProgress(Callback):
+    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+        total = sum(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
+        self._bar = progress(None, "evaluating", total=total, leave=False, disable=not trainer.is_global_zero)
+
+    def on_validation_batch_end(self, *arguments: Any, **options: Any) -> None:
+        self._bar.update()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._bar.close()
+
+    on_test_start, on_test_batch_end, on_test_end = (
+        on_validation_start,
+        on_validation_batch_end,
+        on_validation_end,
+    )
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a model gave, per evaluation split."""
+
+    answers: dict[str, list[str]]
+    grounding: dict[str, dict[str, Any]] = field(default_factory=dict)  # `recall`, and its `mentions`
+    unknown_words: dict[str, float] = field(default_factory=dict)
+    examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    raw_answers: dict[str, list[str]] = field(default_factory=dict)  # before they were normalised
+    notes: list[str] = field(default_factory=list)
+
+
+def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule, concepts: list[str] | None = None) -> Outputs:
+    """Every rank takes part, and gets every answer. The first rank alone measures grounding."""
+    answers, grounding, examples = {}, {}, {}
+    for split in data.corpus.settings.evaluation_splits:
+        data.test_split = split
+        trainer.test(module, datamodule=data, verbose=False)
+        answers[split] = module.answers
+    if trainer.is_global_zero and not data.settings.shuffle_images:
+        backbone = module.backbone.to(trainer.strategy.root_device)
+        examples = sample_examples(backbone, data.corpus, concepts)
+        found = {split: _grounding(backbone, data.corpus, split) for split in data.settings.evaluate}
+        grounding = {split: scores for split, scores in found.items() if scores}
+    texts = {split: data.corpus.tables[split].distinct_texts() for split in answers if trainer.is_global_zero}
+    unknown = {
+        split: data.tokeniser.unknown_rate(each, np.bincount(rows).tolist()) for split, (each, rows) in texts.items()
+    }
+    return Outputs(answers, grounding, unknown, examples)
+
+
+def _grounding(backbone: Backbone, corpus: Corpus, split: str) -> dict[str, Any] | None:
+    if not (cases := grounding_cases(corpus, split)):
+        return None
+    rankings, table, rows = rank_cases(backbone, corpus, split, cases), corpus.tables[split], [c.row for c in cases]
+    mentions = {name: table.values(name, rows) for name in ("id", "image_id", "text")}
+    mentions["text"] = [text[slice(*case.span)] for text, case in zip(mentions["text"], cases, strict=True)]
+    mentions["rank"] = [int(ranking.argmax()) + 1 if ranking.any() else None for ranking in rankings]
+    return {"recall": grounding_recall(rankings, corpus.settings.grounding.k), "mentions": mentions}

@@ -1,0 +1,118 @@
+"""Joins a run's model, data, callbacks and Trainer, from wherever its folder stands."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lightning import Callback, Trainer
+
+from compvqa.callbacks.control.checkpoints import Checkpoints
+from compvqa.callbacks.control.journal import Journal, numeric_scores
+from compvqa.callbacks.control.run_logger import RunLogger
+from compvqa.callbacks.control.stop_signals import StopSignals
+from compvqa.callbacks.control.weight_average import WeightAverage
+from compvqa.config import Experiment
+from compvqa.datamodules import VqaDataModule
+from compvqa.evaluation.metrics.scorer import scorer_of
+from compvqa.launch.trainer import accumulation, build_trainer
+from compvqa.lightning_modules import Backbone, VqaModule
+from compvqa.lightning_modules.checkpoint_format import read_checkpoint
+from compvqa.preparation import Prepared, look_up_words, on_local_disk, plan_training
+from compvqa.run.answering import EvaluationProgress
+from compvqa.run.folder import RunFolder
+from compvqa.run.leak_audit import audit_holdout
+from compvqa.run.restoring import backbone_weights, checkpoint_facts, restored_backbone
+from compvqa.sources.atomic import write_json
+from compvqa.sources.progress import launcher_rank, notice
+
+
+class Fitting:
+    """Lightning's objects for one run.
+
+    Args:
+        initial: the backbone to start from, unless the folder has a checkpoint.
+        callbacks: further Lightning callbacks.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        run: RunFolder,
+        prepared: Prepared,
+        initial: Backbone | None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self._experiment, self._run, self._prepared = experiment, run, prepared
+        config, corpus = experiment.config, on_local_disk(prepared.corpus)
+        last = read_checkpoint(run.last) if run.last.exists() else None
+        self._position: int = last["global_step"] if last else 0
+        self._log_rows: int = last["callbacks"]["Journal"]["log_rows"] if last else 0
+        backbone = restored_backbone(last) if last else initial
+        assert backbone is not None
+        backbone.settings = experiment.backbone_settings  # a resumed run may change those that affect no result
+        look_up_words(backbone, corpus, prepared.mined)
+        if backbone.settings.compile:
+            notice("backbone.compile is set, so the first steps take minutes.")
+            backbone.compile_passes()
+        self._schedule = plan_training(experiment, prepared, backbone)
+        self._audit = audit_holdout(prepared, self._schedule) if corpus.holdout else None
+
+        self.module = module = VqaModule(backbone, corpus.store.identity, config.optimiser, self._schedule)
+        self.data = VqaDataModule(corpus, config.data, backbone.tokeniser, self._schedule)
+        self._logger = RunLogger(run.path, lambda: module.task_steps_done, experiment.approximations())
+        self.trainer = self._build_trainer(callbacks)
+
+    def _build_trainer(self, callbacks: Sequence[Callback]) -> Trainer:
+        config, signals = self._experiment.config, StopSignals()
+        journal = Journal(self._logger, self.data, config.trainer.log_every_n_steps, config.trainer.enable_progress_bar)
+        control = [signals, journal, Checkpoints(self._run.checkpoints, config.checkpoint, journal, signals)]
+        if config.optimiser.average:
+            control.insert(0, WeightAverage(config.optimiser.average))
+        return build_trainer(
+            config,
+            unused_parameters=bool(self._schedule.auxiliary_draws),
+            callbacks=[*self._experiment.regularisers, *callbacks, *control, EvaluationProgress()],
+            logger=self._logger,
+            max_epochs=len(self._schedule.validations),
+            accumulate_grad_batches=accumulation(config),
+            limit_val_batches=None if "val" in config.data.evaluate else 0,
+        )
+
+    @contextmanager
+    def recorded(self) -> Iterator[None]:
+        """Write down what is about to run, and keep the logs open."""
+        experiment, run, prepared, steps = self._experiment, self._run, self._prepared, self._schedule.validations[-1]
+        if launcher_rank() == 0:
+            run.begin(
+                experiment, prepared.fingerprints(), steps=steps, mining=prepared.reports, sources=prepared.sources
+            )
+            if self._audit:
+                write_json(run.path / "leak_audit.json", self._audit)
+            self._logger.start(experiment.config.wandb, run.manifest()["id"], experiment.flat(), self._log_rows)
+            verb = "Resuming" if self._position else "Starting"
+            notice(f"{verb} {run.path}: {steps} steps of {experiment.config.data.batch_size} questions.")
+        succeeded = False
+        try:
+            yield
+            succeeded = True
+        finally:
+            self._logger.close(succeeded)
+
+    def fit(self) -> None:
+        """Take the steps that are left."""
+        if self._position < self._schedule.stretch_ends[-1]:
+            start = self._run.last if self._position else None
+            self.trainer.fit(self.module, datamodule=self.data, ckpt_path=start, weights_only=True)
+
+    def load_reported_weights(self) -> dict[str, Any]:
+        """Returns what the results must state about that checkpoint."""
+        name = self._experiment.reported_checkpoint
+        checkpoint = read_checkpoint(self._run.checkpoints / f"{name}.ckpt")
+        self.module.backbone.load_state_dict(backbone_weights(checkpoint))
+        return checkpoint_facts(self._experiment, name, checkpoint, self._prepared.sources)
+
+    def log_results(self, metrics: Mapping[str, dict[str, Any]], example_splits: Sequence[str]) -> None:
+        breakdowns = scorer_of(self._experiment.config.data.data_set).breakdowns
+        entries = (numeric_scores(f"final/{entry}", scores, breakdowns) for entry, scores in metrics.items())
+        self._logger.log_results({name: value for entry in entries for name, value in entry.items()})
+        self._logger.log_examples(example_splits)

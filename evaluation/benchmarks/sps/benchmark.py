@@ -1,0 +1,156 @@
+"""The substitution pairs as a plug-in."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+from compvqa.evaluation.benchmarks.benchmark import Answered, Benchmark, Scores
+from compvqa.evaluation.benchmarks.sps import files
+from compvqa.evaluation.benchmarks.sps.files import PAPER_PAIRS, PATTERNS, REDRAWN_SPLITS, SpsSettings, sides
+from compvqa.evaluation.benchmarks.sps.redrawn import check_redrawn, redrawn_image_ids, redrawn_photos, redrawn_store
+from compvqa.evaluation.benchmarks.sps.report import CONSISTENCY, SIDES, pair_columns, substitution_row
+from compvqa.evaluation.benchmarks.sps.scores import Scorer, harmonic_mean, score_sps
+from compvqa.evaluation.metrics.gqa import gqa_score
+from compvqa.evaluation.metrics.scorer import FILES
+from compvqa.evaluation.metrics.vqa import add_rule_argument, vqa_score
+from compvqa.evaluation.reports.run_records import Column, FinishedRun
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.datasets.gqa import read_gqa
+from compvqa.sources.datasets.plugin import Alternatives
+from compvqa.sources.datasets.vqa import is_vqa_file, read_vqa, read_vqa_truth
+from compvqa.sources.errors import UserError
+from compvqa.sources.io.predictions import read_predictions
+from compvqa.sources.questions.table import QuestionTable
+from compvqa.sources.vision.photos import Photos
+from compvqa.sources.vision.store import Extract
+
+_PHOTO_LIST = "redrawn_photos.txt"
+
+
+class Sps(Benchmark):
+    """Accuracy and consistency on one substitution pair, or HM on three."""
+
+    name, settings_type, based_on = "sps", SpsSettings, "val"
+    with_own_photos = REDRAWN_SPLITS
+    sections, plotted, in_recipe = (CONSISTENCY, SIDES), CONSISTENCY, ("sps_correct",)
+    photo_folder, feature_file = files.REDRAWN_PHOTOS, files.REDRAWN_FEATURES
+
+    @property
+    def applies(self) -> bool:
+        return self.data.data_set.style in PATTERNS
+
+    @property
+    def _kinds(self) -> list[str]:
+        return self.settings.sps or []
+
+    def splits(self) -> list[str]:
+        return [side for kind in self._kinds for side in sides(kind)]
+
+    def alternatives(self, split: str) -> Alternatives | None:
+        return files.side_files(PATTERNS[self.data.data_set.style], split)
+
+    def settled(self) -> dict[str, Any]:
+        if self.settings.sps is not None:
+            return {}
+        return {"sps": [kind for kind in PAPER_PAIRS if self.applies and any(map(self.has_split, sides(kind)))]}
+
+    def open_table(self, split: str, paths: Sequence[Path]) -> QuestionTable:
+        if split in self.data.files:
+            return super().open_table(split, paths)
+        return self._converted(paths, read_gqa if self.data.data_set.style == "gqa" else read_vqa)
+
+    def add_own_photos(self, corpus: Corpus, tables: Mapping[str, QuestionTable], extract: Extract | None) -> Corpus:
+        store = redrawn_store(self.data, self.root, tables, corpus.store, extract)
+        if store is None:  # the other pairs are still scored
+            others = [kind for kind in self._kinds if kind != "visual_entity"]
+            settings = corpus.settings.model_copy(update={"sps": others})
+            return replace(corpus, settings=settings, awaiting_features=redrawn_image_ids(tables))
+        if store.width:  # features that are still to be extracted have none
+            check_redrawn(store, tables)
+        return replace(
+            corpus,
+            tables={**corpus.tables, **tables},
+            store_rows=corpus.store_rows | {split: store.rows_of(table.image_ids) for split, table in tables.items()},
+            own_stores={**corpus.own_stores, **dict.fromkeys(tables, store)},
+            redrawn=store,
+        )
+
+    def own_photos(self) -> Photos:
+        return redrawn_photos(self.root)
+
+    def entries(self, answered: Answered) -> dict[str, Scores]:
+        pairs = {}
+        for kind in self._kinds:
+            a, b = sides(kind)
+            truth = answered.questions(a), answered.questions(b)
+            predictions = answered.predictions(a), answered.predictions(b)
+            pairs[kind] = score_sps(truth, predictions, answered.score, self.settings.sps_correct)
+        return {f"sps_{kind}": scores for kind, scores in pairs.items()} | {"sps": harmonic_mean(pairs)}
+
+    def notes(self, entry: str, answered: Answered, selected_on: str | None) -> list[str]:
+        if entry != "sps" or not answered.awaiting_features:
+            return []
+        return [
+            f"The visual-entity pair has no features, so HM is unavailable. Run this run's extractor on the photos "
+            f"that {_PHOTO_LIST} lists, and evaluate with data.redrawn_features=[FILE]."
+        ]
+
+    def unknown_words(self, entry: str, rates: Mapping[str, float]) -> dict[str, float]:
+        return {f"unknown_words_{side}": rates[f"{entry}_{side}"] for side in "ab" if f"{entry}_{side}" in rates}
+
+    def extra_files(self, answered: Answered) -> dict[str, str]:
+        listing = "".join(f"{key}.jpg\n" for key in answered.awaiting_features)
+        return {_PHOTO_LIST: listing} if listing else {}
+
+    def example_splits(self) -> list[str]:
+        return [sides(kind)[1] for kind in self._kinds]
+
+    @classmethod
+    def owns(cls, entry: str, scores: Mapping[str, Any]) -> bool:
+        return "hm" in scores if entry == "sps" else entry.startswith("sps_") and "cons" in scores
+
+    @classmethod
+    def columns(cls, run: FinishedRun, entry: str) -> Iterator[Column]:
+        return pair_columns(run, entry)
+
+    @classmethod
+    def summary(cls, entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
+        return substitution_row(entries) if "sps" in entries else []
+
+    @classmethod
+    def dashboard_keys(cls, config: Mapping[str, Any]) -> list[str]:
+        kinds = PAPER_PAIRS if config["data.sps"] is None else config["data.sps"]
+        return [f"sps_{kind}/cons" for kind in kinds] + ["sps/hm"] * (set(kinds) >= set(PAPER_PAIRS))
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        for name in ("--truth", "--predictions"):
+            parser.add_argument(
+                name, required=True, help="A B, or those of word, visual entity and referent in turn", **FILES
+            )
+        parser.add_argument(
+            "--correct", choices=get_args(files.SpsCorrect), default="above_zero", help="for VQA scores"
+        )
+        add_rule_argument(parser)
+
+    @classmethod
+    def score_files(cls, options: Namespace) -> Scores:
+        if len(options.truth) != len(options.predictions) or len(options.truth) not in (2, 6):
+            raise UserError(
+                "Give --truth and --predictions two files each (A B), or six for word, visual entity and referent."
+            )
+        is_vqa = is_vqa_file(options.truth[0])
+        score: Scorer = partial(vqa_score, rule=options.rule) if is_vqa else gqa_score
+        truth = [read_vqa_truth([path]) if is_vqa else read_gqa([path]) for path in options.truth]
+        predictions = [read_predictions(path) for path in options.predictions]
+        pairs = [
+            score_sps((truth[a], truth[a + 1]), (predictions[a], predictions[a + 1]), score, options.correct)
+            for a in range(0, len(truth), 2)
+        ]
+        if len(pairs) == 1:
+            return pairs[0]
+        named = dict(zip(PAPER_PAIRS, pairs, strict=True))
+        return harmonic_mean(named) | named

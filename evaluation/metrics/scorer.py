@@ -1,0 +1,81 @@
+"""The interface of a data set's scorer."""
+
+from abc import ABC, abstractmethod
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from compvqa.evaluation.metrics.scores import Matching, Mean
+from compvqa.sources.datasets import DataSet, Question
+from compvqa.sources.io.predictions import read_predictions
+from compvqa.sources.registry import DATA_SETS, data_set_class, load_class
+
+FILE: dict[str, Any] = {"type": Path, "metavar": "FILE"}
+FILES: dict[str, Any] = {**FILE, "nargs": "+"}
+
+
+class Scorer(ABC):
+    """Serves both training runs and `compvqa score`.
+
+    Attributes:
+        figures: the keys of `score_split` that a run prints, beside `accuracy` and `count`.
+        breakdowns: its keys with an accuracy per group that are logged.
+    """
+
+    figures: ClassVar[tuple[str, ...]] = ()
+    breakdowns: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, data_set: DataSet) -> None:
+        self.data_set = data_set
+
+    @abstractmethod
+    def score(self, question: Question, prediction: str) -> float:
+        """From 0 to 1."""
+
+    def score_split(self, questions: Iterable[Question], predictions: Mapping[str, str], split: str) -> dict[str, Any]:
+        """A split's figures. `accuracy` must be the mean of `score`, in percent, since reports recompute it so."""
+        return self._mean(questions, predictions, partial=False)
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        """Those of its `compvqa score` command."""
+        add_file_arguments(parser)
+
+    def score_files(self, options: Namespace) -> dict[str, Any]:
+        predictions = read_predictions(options.predictions)
+        return self._mean(self.data_set.read_truth(options.truth), predictions, options.partial)
+
+    def _mean(self, questions: Iterable[Question], predictions: Mapping[str, str], partial: bool) -> dict[str, Any]:
+        mean, matching = Mean(), Matching(predictions, partial)
+        for question, prediction in matching.pairs(each for each in questions if each.balanced):
+            mean.add(self.score(question, prediction))
+        return {"accuracy": mean.percent(), **matching.report()}
+
+
+class ExactMatch(Scorer):
+    """A prediction is right if it equals the question's main answer."""
+
+    def score(self, question: Question, prediction: str) -> float:
+        return float(prediction == question.main_answer)
+
+
+def add_file_arguments(parser: ArgumentParser, **truth: Any) -> None:
+    """`truth` changes argparse's options for `--truth`."""
+    parser.add_argument("--truth", required=True, **FILES | truth)
+    parser.add_argument("--predictions", required=True, **FILE)
+    parser.add_argument("--partial", action="store_true", help="score only the questions that have a prediction")
+
+
+def scorer_class(data_set: type[DataSet]) -> type[Scorer]:
+    if isinstance(data_set.scorer, type):
+        return data_set.scorer
+    return load_class(data_set.scorer, "scorer", {}, [f"{__package__}.Scorer"], f"{data_set.__name__}.scorer")
+
+
+def scorer_of(data_set: DataSet) -> Scorer:
+    return scorer_class(type(data_set))(data_set)
+
+
+def built_in_scorers() -> list[type[Scorer]]:
+    return list(dict.fromkeys(scorer_class(data_set_class(name)) for name in DATA_SETS))

@@ -1,0 +1,51 @@
+"""One model's scores as text for a terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from compvqa.evaluation.metrics.scorer import built_in_scorers, scorer_class
+from compvqa.evaluation.reports.text_tables import text_table
+from compvqa.sources.registry import benchmark_classes, data_set_class
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    """One scorer's whole result."""
+    plain = [[name, value] for name, value in scores.items() if not isinstance(value, dict) and name != "notes"]
+    blocks = [text_table(plain)]
+    for name, inner in scores.items():
+        if isinstance(inner, dict) and all(isinstance(group, dict) for group in inner.values()):
+            rows = [[key, group["accuracy"], group["count"]] for key, group in inner.items()]
+            blocks.append(text_table([[name.replace("_", " "), "accuracy", "count"], *rows]))
+        elif isinstance(inner, dict):
+            blocks.append(f"{name}\n{describe_scores(inner)}")
+    return "\n\n".join([*blocks, *(f"Note: {note}" for note in scores.get("notes", ()))])
+
+
+def describe_metrics(
+    metrics: Mapping[str, Mapping[str, Any]], data_set: str | None = None, benchmarks: Sequence[str] = ()
+) -> str:
+    """A run's headline figures, and the notes that must go with them.
+
+    Args:
+        data_set, benchmarks: the run's `data.name` and `data.benchmarks`, so that a user's plug-ins are shown too.
+    """
+    kinds, plain, summaries = benchmark_classes(benchmarks), dict(metrics), []
+    for kind in kinds:
+        entries = {entry: scores for entry, scores in metrics.items() if kind.owns(entry, scores)}
+        if entries and (lines := kind.summary(entries)) is not None:
+            summaries += lines
+            plain = {entry: scores for entry, scores in plain.items() if entry not in entries}
+    scorers = [scorer_class(data_set_class(data_set))] if data_set else built_in_scorers()
+    figures = ["accuracy", *(name for kind in (*scorers, *kinds) for name in kind.figures), "count"]
+    columns = [name for name in dict.fromkeys(figures) if any(name in scores for scores in plain.values())]
+    rows = [[split, *(scores.get(name, "") for name in columns)] for split, scores in plain.items()]
+    recalls = [
+        f"Grounding on {split}, {recall['count']} mentions: "
+        + ", ".join(
+            f"recall@{k[3:]} {v:.2f} (chance {recall[f'chance_{k}']:.2f})" for k, v in recall.items() if k[:3] == "at_"
+        )
+        for split, scores in metrics.items()
+        if (recall := scores.get("grounding_recall"))
+    ]
+    notes = dict.fromkeys(f"Note: {note}" for scores in metrics.values() for note in scores.get("notes", []))
+    return "\n".join([text_table([["split", *columns], *rows]), *summaries, *recalls, *notes])

@@ -1,0 +1,136 @@
+"""From settings to prepared data: finds the inputs, converts what the cache lacks, and checks the result."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from compvqa.sources.cache import digest
+from compvqa.sources.corpus.checks import check_labels, check_unseen, describe_gap
+from compvqa.sources.corpus.inputs import (
+    Inputs,
+    find_inputs,
+    find_photos,
+    has_own_photos,
+    open_table,
+    with_benchmarks_found,
+)
+from compvqa.sources.corpus.prepared import Corpus
+from compvqa.sources.corpus.settings import CorpusSettings
+from compvqa.sources.datasets.extra_splits import ExtraSplits
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.fingerprints import verified_sha256
+from compvqa.sources.questions.answers import count_answers, read_answer_list
+from compvqa.sources.questions.holdout import HoldOut, HoldOutRule, check_singular
+from compvqa.sources.questions.set_aside import split_by_image
+from compvqa.sources.questions.table import QuestionTable
+from compvqa.sources.vision.features import open_feature_store
+from compvqa.sources.vision.store import Extract, VisualStore
+
+
+def open_corpus(
+    settings: CorpusSettings, *, training: bool, answers: list[str] | None = None, extract: Extract | None = None
+) -> Corpus:
+    """Check that every input is there, convert what the cache lacks, and check coverage.
+
+    Args:
+        training: whether the training split is needed beside the evaluation splits.
+        answers: a checkpoint's answer list, in place of the one that the settings describe.
+        extract: how to get features where the root has only photos.
+    """
+    settings = with_benchmarks_found(settings)
+    splits = list(dict.fromkeys([settings.train] * training + settings.evaluation_splits))
+    counted = [] if answers or settings.answers.file else settings.answers.splits
+    counted = [settings.train] if counted == ["train"] else counted
+    sources = [settings.train if split == "val" and settings.set_aside else split for split in splits]
+    inputs = find_inputs(settings, sources, counted, can_extract=extract is not None)
+    inputs.require(settings.name)
+    benchmarks = settings.active_benchmarks()
+    other_files = {benchmark.name: _digest_of_other_files(benchmark) for benchmark in benchmarks}
+    if answers is None and settings.answers.file:
+        answers = read_answer_list(settings.answers.file, inputs.root, "data.answers.file", settings.answers.digest)
+
+    tables = {split: open_table(settings, split, paths) for split, paths in inputs.questions.items()}
+    if settings.set_aside:
+        tables[settings.train], tables["val"] = split_by_image(tables[settings.train], settings.set_aside)
+    if answers is None:
+        labels = (answer for split in counted for answer in tables[split].stream("main_answer"))
+        answers = count_answers(labels, settings.answers.min_count)
+    tables = {split: tables[split] for split in splits}
+    for split, table in tables.items():
+        check_labels(split, table, required=training and split in (settings.train, "val"))
+        if training and split != settings.train:
+            check_unseen(split, table, tables[settings.train])
+    holdout = _checked_holdout(settings, inputs.questions, tables, training)
+
+    main = {split: table for split, table in tables.items() if not has_own_photos(settings, split)}
+    store = _feature_store(settings, inputs, main, extract)
+    store_rows = _checked_rows(settings, inputs, main, store)
+    selection = _selection_rows(benchmarks, tables)
+    parts = (settings, inputs.root, inputs.questions, main, store, answers, store_rows, holdout)
+    corpus = Corpus(*parts, selection_rows=selection, benchmarks=other_files)
+    for benchmark in settings.known_benchmarks():
+        if own := {split: tables[split] for split in benchmark.with_own_photos if split in tables}:
+            corpus = benchmark.add_own_photos(corpus, own, None if inputs.features else extract)
+    return corpus
+
+
+def _digest_of_other_files(benchmark: ExtraSplits) -> str | None:
+    hashes = list(map(verified_sha256, benchmark.other_files()))
+    return digest(hashes) if hashes else None
+
+
+def _feature_store(
+    settings: CorpusSettings, inputs: Inputs, tables: Mapping[str, QuestionTable], extract: Extract | None
+) -> VisualStore:
+    if inputs.features:
+        return open_feature_store(settings.name, inputs.features, settings.features)
+    if extract is None:
+        raise UserError("data.features.source is photos, but these weights need their published features.")
+    photos = find_photos(settings, inputs.root, inputs.questions)
+    # Benchmarks reuse val's photos, which need not be extracted again.
+    ids = dict.fromkeys(key for table in tables.values() for key in table.image_ids.tolist())
+    paths = dict(zip(ids, photos.paths(ids, "feature extraction"), strict=True))
+    return extract([{key: paths.pop(key) for key in t.image_ids.tolist() if key in paths} for t in tables.values()])
+
+
+def _checked_rows(
+    settings: CorpusSettings, inputs: Inputs, tables: Mapping[str, QuestionTable], store: VisualStore
+) -> dict[str, np.ndarray]:
+    store_rows = {split: store.rows_of(table.image_ids) for split, table in tables.items()}
+    if gaps := [describe_gap(split, tables[split], rows) for split, rows in store_rows.items() if (rows < 0).any()]:
+        head = f"Images lack features in {some_of(inputs.features)}:"
+        raise UserError("\n".join([head, *gaps, settings.data_set.remedy()]))
+    return store_rows
+
+
+def _selection_rows(benchmarks: list[ExtraSplits], tables: Mapping[str, QuestionTable]) -> np.ndarray | None:
+    kept_out = {key for benchmark in benchmarks for key in benchmark.kept_from_selection(tables)}
+    if not kept_out or "val" not in tables:
+        return None
+    return np.flatnonzero([key not in kept_out for key in tables["val"].stream("id")])
+
+
+def held_out_rows(
+    settings: CorpusSettings, rule: HoldOutRule, files: list[Path], table: QuestionTable, test: bool
+) -> np.ndarray:
+    return settings.data_set.held_out_rows(rule, files, table, test)
+
+
+def _checked_holdout(
+    settings: CorpusSettings, files: dict[str, list[Path]], tables: dict[str, QuestionTable], training: bool
+) -> HoldOut | None:
+    rule = settings.holdout_rule
+    if rule is None or (not training and "val" not in tables):
+        return None
+    if "val" not in tables:
+        raise UserError("`novel` is a part of val, so a run with data.holdout needs val in data.evaluate.")
+    train_rows = np.empty(0, int)
+    if training:
+        check_singular(rule, tables[settings.train])
+        train_rows = held_out_rows(settings, rule, files[settings.train], tables[settings.train], test=False)
+    novel_rows = held_out_rows(settings, rule, files.get("val", []), tables["val"], test=True)
+    if not len(novel_rows) or (training and not len(train_rows)):
+        split = settings.train if len(novel_rows) else "val"
+        raise UserError(f"data.holdout={rule.name} matches no {split} question ({some_of(rule.concepts, 10)}).")
+    return HoldOut(rule, train_rows, novel_rows)

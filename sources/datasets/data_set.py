@@ -1,0 +1,141 @@
+"""The interface of a data set."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from compvqa.sources.datasets.catalogue import Archive, download_remedy
+from compvqa.sources.datasets.plugin import Alternatives, DataPlugin, Found, find_split
+from compvqa.sources.errors import UserError, suggestion
+from compvqa.sources.io.files import locate
+from compvqa.sources.io.predictions import write_predictions
+from compvqa.sources.questions.holdout import HoldOutRule, rows_by_rule
+from compvqa.sources.questions.question import Question
+from compvqa.sources.questions.table import QuestionTable
+from compvqa.sources.vision.features import PublishedFeatures
+from compvqa.sources.vision.object_boxes import usual_box_files
+from compvqa.sources.vision.photos import usual_folders
+
+
+class Server(NamedTuple):
+    """An evaluation server, and what it wants answered."""
+
+    split: str
+    questions: int
+
+
+class DataSet(DataPlugin, ABC):
+    """Says where a data set's files are, how they are read, and how answers are scored.
+
+    Attributes:
+        splits: the file names of each split, as ways to supply it, best first.
+        scorer: a subclass of `compvqa.evaluation.metrics.Scorer`, or its import path. There is no default.
+        archives: what `compvqa data` downloads.
+        features: its published region features. Without any, features are extracted from its photos.
+        style: the family of file formats that it belongs to, for benchmarks that exist in several.
+        command: its name under `compvqa score` and `compvqa submission`, if it is built in.
+        server: its evaluation server.
+        names_photos_by_path: its image ids may be paths, so its photos need not lie in `photo_folders`.
+    """
+
+    splits: ClassVar[Mapping[str, Alternatives]] = {}
+    scorer: ClassVar[str | type]
+    archives: ClassVar[Sequence[Archive]] = ()
+    features: ClassVar[Sequence[PublishedFeatures]] = ()
+    style: ClassVar[str | None] = None
+    command: ClassVar[str | None] = None
+    server: ClassVar[Server | None] = None
+    names_photos_by_path: ClassVar[bool] = False
+
+    @abstractmethod
+    def read(self, paths: Sequence[Path]) -> Iterable[Question]:
+        """The questions in one split's files."""
+
+    def read_truth(self, paths: Sequence[Path]) -> Iterable[Question]:
+        """As `read`, for `compvqa score`, which needs the answers but not the questions' text."""
+        return self.read(paths)
+
+    def write_predictions(self, path: Path, predictions: Mapping[str, str]) -> None:
+        """Write the answers by question id, in the data set's result format."""
+        write_predictions(path, predictions)
+
+    @property
+    def root(self) -> Path:
+        if self.data.stand_in:
+            return self.data.stand_in.root()
+        return Path(self.data.root).expanduser() if self.data.root else self.default_root()
+
+    def default_root(self) -> Path:
+        return Path("data", self.data.name)
+
+    def remedy(self) -> str:
+        """The sentence that tells a user how to fill the root."""
+        return download_remedy(self.data.name, self.root)
+
+    def alternatives(self, split: str) -> Alternatives:
+        if split not in self.splits:
+            raise UserError(
+                f"Unknown split '{split}'. {suggestion(split, self.splits)} "
+                f"A split of your own is named with data.files.{split}=[FILE]."
+            )
+        return self.splits[split]
+
+    def find(self, split: str) -> Found:
+        """The split's files under their published names."""
+        return find_split(split, self.alternatives(split), self.root)
+
+    def named_files(self, name: str, key: str) -> list[Path]:
+        """What one entry of `data.files` stands for."""
+        return [locate(name, self.root, key)]
+
+    def extra_training_files(self) -> Found:
+        return Found([])
+
+    def borrowed_photos(self, training_files: Sequence[Path]) -> dict[str, str]:
+        """Other splits whose photos these files ask about, each with the name of the source that does."""
+        return {}
+
+    def open_table(self, split: str, paths: Sequence[Path]) -> QuestionTable:
+        return self._converted(paths, self.read)
+
+    def photo_folders(self, files: Mapping[str, list[Path]]) -> list[Path]:
+        """Where to look for `<image id>.jpg` and the like, given each split's question files."""
+        return usual_folders(self.root)
+
+    def box_files(self, split: str) -> Sequence[str]:
+        """Names that the split's object boxes may have, for grounding recall."""
+        return usual_box_files(split)
+
+    @property
+    def has_concept_labels(self) -> bool:
+        """Whether its files label each question's skill and concepts, so that no rule has to."""
+        return False
+
+    def held_out_rows(self, rule: HoldOutRule, files: Sequence[Path], table: QuestionTable, test: bool) -> np.ndarray:
+        return rows_by_rule(rule, table, check_answers=test)
+
+    @property
+    def scoring_rule(self) -> str:
+        """Which form of its scorer applies, where there are several."""
+        return "official"
+
+    def notes(self, entry: str) -> list[str]:
+        """What a reader must know before quoting this entry of `metrics.json`."""
+        return []
+
+
+class StandIn(DataPlugin, ABC):
+    """Generated data, written in the format of the data set that `data.name` gives and read in its place."""
+
+    @property
+    @abstractmethod
+    def active(self) -> bool: ...
+
+    @abstractmethod
+    def root(self) -> Path: ...
+
+    @abstractmethod
+    def notes(self, entry: str) -> list[str]: ...

@@ -1,0 +1,110 @@
+"""VQA v2 (Goyal et al., 2017), with Visual Genome's extra questions and the skills paper's labels as options."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from compvqa.sources.datasets.author_labels import AUTHOR_FILES, read_author_labels, rows_by_authors
+from compvqa.sources.datasets.catalogue import Archive
+from compvqa.sources.datasets.data_set import Server
+from compvqa.sources.datasets.plugin import Found
+from compvqa.sources.datasets.vqa import VISUAL_GENOME_FILES, VqaStyle, VqaStyleSettings, read_vqa_truth
+from compvqa.sources.io.files import find_file
+from compvqa.sources.questions.holdout import HoldOutRule
+from compvqa.sources.questions.table import QuestionTable
+from compvqa.sources.questions.vqa_text import Rule
+from compvqa.sources.vision.features import PublishedFeatures
+
+_OFFICIAL = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/"
+_FEATURES = "https://nlp.cs.unc.edu/data/lxmert_data/mscoco_imgfeat/"
+_COCO = "http://images.cocodataset.org/zips/"
+_DRIVE = "https://drive.google.com/file/d/"
+# Files that only a browser can fetch, by the start of their names.
+_MANUAL = {
+    "train2014_scr": _DRIVE + "1j6xejSs_zcCcq1HJHalk-lxMfbtHCzg5",
+    "val2014_sc": _DRIVE + "1WS6SOxmgzUxADmHXxlGzVc2KYjGf2Nzw",
+    "VG_": "https://pan.baidu.com/s/1QCOtSxJGQA01DnhUg7FFtQ",
+}
+
+
+def official_files(subtype: str) -> list[str]:
+    return [f"v2_OpenEnded_mscoco_{subtype}_questions.json", f"v2_mscoco_{subtype}_annotations.json"]
+
+
+def manual_sources(name: str, root: Path) -> str:
+    link = next(link for start, link in _MANUAL.items() if name.startswith(start))
+    return f"{name}: get it with a browser from {link} and put it at {root / name}"
+
+
+def _coco_features(extractor: str, pattern: str) -> PublishedFeatures:
+    splits = {"train2014": ("train", "trainval"), "val2014": (), "test2015": ("test", "testdev")}
+    files = {pattern.format(folder): needed_by for folder, needed_by in splits.items()}
+    return PublishedFeatures(extractor, "BGR", files, partly_covered=("trainval",))
+
+
+class Vqa2Settings(VqaStyleSettings):
+    visual_genome: bool = False  # also train on MCAN's Visual Genome questions
+    author_labels: bool = False  # read the skills paper's sc and scr files, whose labels decide the hold-out
+
+
+class Vqa2(VqaStyle):
+    settings_type = Vqa2Settings
+    fixed_by_training = ("author_labels",)
+    splits = {
+        "train": [official_files("train2014"), ["train.json"]],
+        "val": [official_files("val2014"), ["nominival.json", "minival.json"]],
+        "trainval": [official_files("train2014") + official_files("val2014")],
+        "testdev": [official_files("test-dev2015")[:1]],
+        "test": [official_files("test2015")[:1], ["test.json"]],
+    }
+    command = "vqa"
+    server = Server("test2015", 447_793)  # all of it, even for a test-dev score
+    archives = (
+        Archive(_OFFICIAL + "v2_Questions_Train_mscoco.zip", "questions", official_files("train2014")[0], growth=7),
+        Archive(_OFFICIAL + "v2_Questions_Val_mscoco.zip", "questions", official_files("val2014")[0], growth=7),
+        Archive(_OFFICIAL + "v2_Annotations_Train_mscoco.zip", "questions", official_files("train2014")[1], growth=17),
+        Archive(_OFFICIAL + "v2_Annotations_Val_mscoco.zip", "questions", official_files("val2014")[1], growth=17),
+        Archive(_FEATURES + "train2014_obj36.zip", "features", "train2014_obj36.tsv"),
+        Archive(_FEATURES + "val2014_obj36.zip", "features", "val2014_obj36.tsv"),
+        Archive(_COCO + "train2014.zip", "photos", "train2014", growth=1.05),
+        Archive(_COCO + "val2014.zip", "photos", "val2014", growth=1.05),
+    )
+    features = (_coco_features("bottom-up-36", "{}_obj36.tsv"), _coco_features("bottom-up-10-100", "{}"))
+    read_truth = staticmethod(read_vqa_truth)
+
+    def check(self) -> None:
+        if (self.settings.visual_genome or self.settings.author_labels) and not isinstance(self.data.data_set, Vqa2):
+            raise ValueError("visual_genome and author_labels are for VQA v2")
+        if self.settings.author_labels and self.scoring_rule != "legacy":
+            raise ValueError("the authors' split is scored with vqa_rule=legacy, as their code does")
+        if self.settings.author_labels and self.data.set_aside:
+            raise ValueError("set_aside replaces val, which author_labels describes")
+
+    @property
+    def scoring_rule(self) -> Rule:
+        return self.settings.vqa_rule or ("legacy" if self.settings.author_labels else "official")
+
+    @property
+    def has_concept_labels(self) -> bool:
+        return self.settings.author_labels
+
+    def find(self, split: str) -> Found:
+        labelled = self.settings.author_labels and split in AUTHOR_FILES
+        return self._behind_a_browser(AUTHOR_FILES[split]) if labelled else super().find(split)
+
+    def extra_training_files(self) -> Found:
+        return self._behind_a_browser(VISUAL_GENOME_FILES if self.settings.visual_genome else ())
+
+    def borrowed_photos(self, training_files: Sequence[Path]) -> dict[str, str]:
+        return {"val": "Visual Genome"} if self.settings.visual_genome else super().borrowed_photos(training_files)
+
+    def held_out_rows(self, rule: HoldOutRule, files: Sequence[Path], table: QuestionTable, test: bool) -> np.ndarray:
+        if self.settings.author_labels:
+            return rows_by_authors(rule, read_author_labels(files[0], table))
+        return super().held_out_rows(rule, files, table, test)
+
+    def _behind_a_browser(self, names: Sequence[str]) -> Found:
+        found = {name: find_file(self.root, name) for name in names}
+        manual = [manual_sources(name, self.root) for name, path in found.items() if path is None]
+        return Found([path for path in found.values() if path], manual=manual)
