@@ -22,6 +22,8 @@ BENCHMARKS = {
     "sps": "compvqa.evaluation.benchmarks.sps.benchmark.Sps",
     "ood": "compvqa.evaluation.benchmarks.ood.Ood",
     "rephrasings": "compvqa.evaluation.benchmarks.rephrasings.Rephrasings",
+    "ce": "compvqa.evaluation.benchmarks.ce.Ce",
+    "sgl": "compvqa.evaluation.benchmarks.sgl.Sgl",
 }
 DATA_SET_BASE, BENCHMARK_BASE = "compvqa.sources.datasets.DataSet", "compvqa.evaluation.benchmarks.Benchmark"
 

@@ -1,0 +1,107 @@
+"""GQA-SGL (Fujitsu, with Transformer Module Networks): four tests of unseen compositions, on GQA's testdev photos."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from compvqa.evaluation.benchmarks.benchmark import Answered, Benchmark, Scores, accuracy_by_part
+from compvqa.evaluation.metrics.gqa import gqa_score
+from compvqa.evaluation.metrics.scorer import FILES
+from compvqa.evaluation.metrics.scores import Matching
+from compvqa.evaluation.reports.run_records import Column, FinishedRun, scored
+from compvqa.sources.datasets.gqa import read_gqa
+from compvqa.sources.errors import UserError
+from compvqa.sources.io.predictions import read_predictions
+from compvqa.sources.settings import Settings, Text, stored_if_set
+
+TESTS = ("verify_attr", "query_relate", "choose_attr", "exist_and")
+QUESTIONS_PER_TEST = 50
+SECTION = "GQA-SGL"
+
+
+class SglSettings(Settings):
+    sgl: bool | None = stored_if_set(None, "score GQA-SGL; null: if its files are there")
+    sgl_root: Text | None = stored_if_set(None, "where its files are, if not in the root")
+
+
+class Sgl(Benchmark):
+    """GQA-SGL: exact-match accuracy on each of its four tests, and overall."""
+
+    name, settings_type, based_on = "sgl", SglSettings, "testdev"
+    # Question ids repeat between the files, so each is a split of its own.
+    files = {f"sgl_{test}": [[f"test_{test}_base.json"]] for test in TESTS}
+    figures, sections = TESTS, (SECTION,)
+
+    @property
+    def applies(self) -> bool:
+        return self.data.data_set.style == "gqa"
+
+    def score(self, answered: Answered) -> Scores:
+        return _figures({test: list(answered.scores(f"sgl_{test}").values()) for test in TESTS})
+
+    @classmethod
+    def columns(cls, run: FinishedRun, entry: str) -> Iterator[Column]:
+        records = [run.records(split) for split in cls.files]
+        yield Column(SECTION, "sgl", [scored(pa.concat_tables(records))])
+        yield from (Column(SECTION, split, [scored(rows)]) for split, rows in zip(cls.files, records, strict=True))
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        parser.add_argument("--truth", required=True, help="the test_*_base.json files", **FILES)
+        parser.add_argument("--predictions", required=True, help="one file for each of them", **FILES)
+        parser.add_argument("--partial", action="store_true", help="score only the questions that have a prediction")
+
+    @classmethod
+    def score_files(cls, options: Namespace) -> Scores:
+        truth = _by_test(options.truth)
+        paths, paired_by = _paired(options.predictions, list(truth))
+        parts, missing = {}, 0
+        for test, path in truth.items():
+            matching = Matching(read_predictions(paths[test]), options.partial)
+            try:
+                parts[test] = [gqa_score(*pair) for pair in matching.pairs(read_gqa([path]))]
+            except UserError as error:
+                raise UserError(f"{test}, with the predictions in {paths[test]}: {error}") from error
+            missing += matching.report()["missing"]
+        return {**_figures(parts), "missing": missing, "paired_by": paired_by}
+
+
+def _figures(parts: Mapping[str, Sequence[float]]) -> Scores:
+    figures = accuracy_by_part(parts)
+    if any(len(parts.get(test, ())) != QUESTIONS_PER_TEST for test in TESTS):
+        figures["notes"] = [
+            f"GQA-SGL has four tests of {QUESTIONS_PER_TEST} questions, and {figures['count']} questions were scored, "
+            "so these figures cannot be compared with published ones."
+        ]
+    return figures
+
+
+def _test_in(path: Path) -> str | None:
+    named = [test for test in TESTS if test in path.name.lower().replace("-", "_")]
+    return named[0] if len(named) == 1 else None
+
+
+def _by_test(paths: Sequence[Path]) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in paths:
+        if (test := _test_in(path)) is None:
+            raise UserError(f"The name of {path} should say which test it is: {', '.join(TESTS)}.")
+        if test in found:
+            raise UserError(f"{found[test]} and {path} are both the test {test}.")
+        found[test] = path
+    return found
+
+
+def _paired(predictions: Sequence[Path], tests: Sequence[str]) -> tuple[dict[str, Path], str]:
+    """Two of the tests have the very same ids, so nothing in a prediction file could reveal a mix-up."""
+    if len(predictions) != len(tests) or len({path.resolve() for path in predictions}) != len(tests):
+        raise UserError("Question ids repeat between GQA-SGL's files, so each needs a prediction file of its own.")
+    named = list(map(_test_in, predictions))
+    if set(named) == set(tests):
+        return _by_test(predictions), "name"
+    for path, name, test in zip(predictions, named, tests, strict=True):
+        if name not in (None, test):
+            raise UserError(f"{path} is named for {name}, but stands in the place of {test}.")
+    return dict(zip(tests, predictions, strict=True)), "position"
