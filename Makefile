@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TYPED := build/typed
 PACKAGES := callbacks datamodules evaluation experiments lightning_modules mining sources
 
 .PHONY: help setup demo data exp sweep test lint bench
@@ -37,12 +38,15 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy cannot follow the folder mapping in pyproject.toml, so it checks a package made of links.
-lint: setup
+.PHONY: typed
+typed:
+	rm -rf $(TYPED)/compvqa && mkdir -p $(TYPED)/compvqa
+	@ln -s $(foreach path,$(filter-out %/__pycache__,$(wildcard compvqa/*)) $(PACKAGES),"$(CURDIR)/$(path)") $(TYPED)/compvqa/
+
+lint: setup typed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed/compvqa
-	ln -s $(addprefix ../../../,$(filter-out %/__pycache__,$(wildcard compvqa/*)) $(PACKAGES)) build/typed/compvqa/
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache compvqa
+	cd $(TYPED) && "$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" compvqa
 
 bench: setup
 	$(BIN)/python benchmarks/bench.py $(ARGS)

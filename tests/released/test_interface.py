@@ -1,6 +1,7 @@
 """All that a release offered to programs keeps working. `interface.py` wrote the list, at that release."""
 
 import json
+import re
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +12,8 @@ from pydantic import BaseModel
 from compvqa.arguments import build_parser
 from compvqa.config import load_experiment
 from compvqa.experiment_files import shipped
+from compvqa.released.moved import MOVED
+from compvqa.run.provenance import package_files
 from released.interface import commands, parameters
 
 RELEASED = json.loads(Path(__file__).with_name("5677dc0.json").read_text())
@@ -79,3 +82,20 @@ def test_every_experiment_has_its_settings_and_finds_its_run_folder():
         assert str(experiment.run_dir()) == folder
         keys |= experiment.flat().keys()
     assert set(RELEASED["settings"]) <= keys
+
+
+def test_a_moved_module_is_not_loaded_twice_and_a_split_one_offers_all_its_names():
+    from compvqa.run_folder import RunFolder
+    from compvqa.sources.toy import scenes
+
+    assert RunFolder is import_module("compvqa.run.folder").RunFolder
+    assert scenes is import_module("compvqa.sources.toy.scenes") is import_module("compvqa.sources.datasets.toy.scenes")
+    assert {"Outputs", "write_results"} <= set(import_module("compvqa.results").__all__)
+    with pytest.raises(ImportError, match="Misspelt"):
+        from compvqa.results import Misspelt  # noqa: F401
+
+
+def test_the_project_itself_uses_no_old_path():
+    gone = [f"compvqa.{old}" for old, homes in MOVED.items() if not homes.startswith(f"{old}.") and old != "evaluating"]
+    pattern = re.compile(rf"^\s*from ({'|'.join(gone)}) import", re.MULTILINE)
+    assert [name for name, path in package_files(".py").items() if pattern.search(path.read_text())] == []

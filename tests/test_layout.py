@@ -1,0 +1,163 @@
+"""The layout shows the architecture: small folders, and shared code that knows no plug-in."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from compvqa.configuration.registry import BUILT_IN, COMMANDS
+from compvqa.launch.sbatch import write_job
+from compvqa.lightning_modules import BackboneSettings
+from compvqa.run.provenance import SUBPACKAGES, code_hashes, package_files
+from compvqa.sources.registry import BENCHMARKS, DATA_SETS, STAND_INS, imported
+from helpers import small
+
+PROJECT = Path(__file__).parents[1]
+DATA_PLUGINS = DATA_SETS | STAND_INS | BENCHMARKS
+MODELS = BUILT_IN["backbone"] | BUILT_IN["zero-shot model"]
+PLUGINS = DATA_PLUGINS | MODELS | BUILT_IN["regulariser"]
+# Beside each registered class's own module, these belong to plug-ins.
+OWNED = """
+    callbacks.sups callbacks.skills_concepts lightning_modules.backbones
+    mining.supports mining.references mining.sps
+    evaluation.benchmarks.sps evaluation.metrics.gqa evaluation.metrics.gqa_grounding evaluation.metrics.vqa
+    sources.datasets.toy sources.datasets.vqa sources.datasets.author_labels
+"""
+# Lists of plug-ins, and the demo, which like an experiment's YAML chooses among them.
+MAY_NAME_PLUGINS = "sources.registry configuration.registry released callbacks.__init__ commands.demo"
+# Also words of the field or of English, so only their use as a plug-in's name is looked for.
+COMMON_WORDS = {"base", "table", "grounding", "skill", "zero_shot", "columns", "tokeniser"}
+# A file format is open to every data set.
+FORMATS = re.compile(r"\w*gqa_(hdf5|objects)\w*|GQA scene graph|LXMERT's")
+
+
+def is_below(module, prefixes):
+    return any(f"{module}.".startswith(f"{prefix}.") for prefix in prefixes)
+
+
+@cache
+def owned():
+    registered = [path.rpartition(".")[0] for path in PLUGINS.values()] + [module for _, module in COMMANDS.values()]
+    return [*registered, *(f"compvqa.{name}" for name in OWNED.split())]
+
+
+@cache
+def telltales():
+    """Patterns for a plug-in's name or setting key, and the names of the plug-ins' classes."""
+
+    def keys(paths):
+        return {key for path in paths.values() for key in imported(path).settings_type.model_fields}
+
+    words = (PLUGINS.keys() | keys(DATA_PLUGINS)) - COMMON_WORDS
+    backbone_keys = keys(MODELS) - BackboneSettings.model_fields.keys() - COMMON_WORDS
+    patterns = [
+        rf"(?<![a-z0-9])({'|'.join(words)})(?![a-z0-9])",
+        rf"regularisers\.({'|'.join(BUILT_IN['regulariser'])}|\*)\.",
+        rf"backbone\.({'|'.join(backbone_keys)})\b",
+        rf"\bdata\.({'|'.join(keys(DATA_PLUGINS))})\b",
+    ]
+    return re.compile("|".join(patterns), re.IGNORECASE), {path.rpartition(".")[2] for path in PLUGINS.values()}
+
+
+def knowledge(source):
+    """Where code names a plug-in. Comments and docstrings may."""
+    pattern, classes = telltales()
+    tree = ast.parse(source)
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            paths = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (path for path in paths if is_below(path, owned()))
+        elif isinstance(node, ast.Compare) and re.search(r"\b(name|type)\b", ast.unparse(node.left)):
+            constants = (each for side in node.comparators for each in ast.walk(side) if isinstance(each, ast.Constant))
+            yield from (ast.unparse(node) for each in constants if each.value in PLUGINS)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+            yield from (match[0] for match in pattern.finditer(FORMATS.sub("", node.value)))
+        elif name := next(filter(None, (getattr(node, field, None) for field in ("id", "attr", "arg", "name"))), None):
+            yield from [name] * bool(name in classes or pattern.search(FORMATS.sub("", name)))
+
+
+def test_shared_code_knows_no_plugin():
+    modules = {name.removesuffix(".py").replace("/", "."): path for name, path in package_files(".py").items()}
+    exempt = [*owned(), *(f"compvqa.{name}" for name in MAY_NAME_PLUGINS.split())]
+    found = {name: list(knowledge(path.read_text())) for name, path in modules.items() if not is_below(name, exempt)}
+    assert {"compvqa.training", "compvqa.sources.corpus.prepared", "compvqa.evaluation.splits"} <= found.keys()
+    assert {name: hits for name, hits in found.items() if hits} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "scorer = score_gqa",
+        "if settings.name != 'table': pass",
+        "split.startswith('ood_')",
+        "folder = settings.sps_root",
+        "flat['regularisers.grounding.weight']",
+        "locate(name, root, 'backbone.glove')",
+        "isinstance(model, ZeroShot)",
+        "from compvqa.callbacks.skills_concepts.concept_grounding import GroundingDraws",
+    ],
+)
+def test_that_check_sees_each_way_of_knowing_one(source):
+    assert list(knowledge(source))
+
+
+def test_no_source_folder_outgrows_a_glance():
+    folders = {path.parent for path in package_files(".py").values()}
+    sizes = {folder: sum(path.is_file() and path.suffix != ".yaml" for path in folder.iterdir()) for folder in folders}
+    assert {str(folder): size for folder, size in sizes.items() if size > 15} == {}
+
+
+def test_every_folder_of_tests_mirrors_one_of_the_source():
+    for folder in {path.parent.relative_to(PROJECT / "tests") for path in (PROJECT / "tests").rglob("test_*.py")}:
+        assert (PROJECT / "compvqa" / folder).is_dir() or (PROJECT / folder).is_dir(), folder
+
+
+@pytest.fixture(scope="module")
+def on_disk():
+    """Every file of the package in this checkout, by its installed path."""
+    paths = (path for name in ("compvqa", *SUBPACKAGES) for path in (PROJECT / name).rglob("*"))
+    names = (str(path.relative_to(PROJECT)) for path in paths if path.is_file() and path.suffix != ".pyc")
+    return {f"compvqa/{name.removeprefix('compvqa/')}" for name in names}
+
+
+def python_files(names):
+    return {name for name in names if name.endswith(".py")}
+
+
+def test_the_code_hash_covers_every_module(on_disk):
+    assert "compvqa/run/folder.py" in on_disk
+    assert code_hashes([]).keys() == python_files(on_disk)
+
+
+def test_a_jobs_snapshot_has_every_file(on_disk, tmp_path):
+    code = write_job(small("gqa_lxmert", "cluster=slurm_cpu", f"run_dir={tmp_path}")).with_name("code")
+    copied = {str(path.relative_to(code)) for path in code.rglob("*") if path.is_file()}
+    assert copied - {"git.json"} == on_disk - {"compvqa/py.typed"}
+
+
+def test_the_wheel_has_every_file(on_disk, tmp_path):
+    for folder in ("compvqa", *SUBPACKAGES):
+        shutil.copytree(PROJECT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(PROJECT / name, tmp_path)
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path]
+    subprocess.run(command, check=True, capture_output=True, cwd=tmp_path.parent)
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info" not in name} == on_disk
+
+
+def test_mypy_is_given_every_module(on_disk, tmp_path):
+    from mypy.find_sources import create_source_list
+    from mypy.options import Options
+
+    subprocess.run(["make", "typed", f"TYPED={tmp_path}/typed"], cwd=PROJECT, check=True, capture_output=True)
+    sources = create_source_list([str(tmp_path / "typed/compvqa")], Options())
+    assert {os.path.relpath(source.path, tmp_path / "typed") for source in sources} == python_files(on_disk)
