@@ -1,6 +1,5 @@
-"""Finding and opening users' files: plain, gzip or zip, with or without a byte-order mark."""
+"""Finding and opening users' files: plain, gzip or zip, in the encodings that people save them in."""
 
-import codecs
 import gzip
 import io
 import os
@@ -9,10 +8,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, AnyStr
 
 from compvqa.sources.errors import UserError, some_of
-from compvqa.sources.io.limits import ExpansionGuard
+from compvqa.sources.io.limits import MAX_LINE_BYTES, ExpansionGuard
+from compvqa.sources.progress import notice
 
 _PACKED_SUFFIXES = ("", ".gz", ".zip")
 
@@ -44,26 +44,47 @@ def locate(name: str, root: Path, key: str) -> Path:
     raise UserError(f"{key}: '{name}' is neither in {root} nor in the working folder.")
 
 
-class _Utf8(io.RawIOBase):
-    """UTF-16 text, as PowerShell and Notepad save it, read as UTF-8 bytes."""
+@contextmanager
+def open_utf8(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a Unicode file's text as a stream of UTF-8 bytes. The content decides the format, not the suffix."""
+    with _unpacked(path) as stream:
+        encoding = _encoding(stream.peek(4)[:4], unmarked="utf-8")
+        if encoding == "utf-8":
+            yield stream
+        else:
+            import pyarrow as pa
 
-    def __init__(self, source: IO[bytes]) -> None:
-        self._text = io.TextIOWrapper(source, "utf-16", newline="")
-        self._pending = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._pending = self._pending or self._text.read(len(buffer)).encode()
-        size = min(len(buffer), len(self._pending))
-        buffer[:size], self._pending = self._pending[:size], self._pending[size:]
-        return size
+            yield io.BufferedReader(pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8"), 1 << 20)
 
 
 @contextmanager
-def open_utf8(path: Path) -> Iterator[IO[bytes]]:
-    """Yield the file's text as a stream of UTF-8 bytes. The content decides the format, not the suffix."""
+def open_csv(path: Path) -> Iterator[IO[str]]:
+    """Yield a table's text, which may also be in Windows-1252, as Excel saves it."""
+    with _unpacked(path) as stream:
+        # ASCII lines say nothing. The first other one decides, so later damage to UTF-8 is an error, not a new guess.
+        sample = next((line for line in bounded_lines(stream, path, MAX_LINE_BYTES) if not line.isascii()), b"")
+    encoding = _encoding(sample, unmarked="cp1252")
+    with _unpacked(path) as stream:
+        if encoding == "cp1252":  # other code pages look the same, so only the user can tell
+            line = sample.decode(encoding).strip()
+            notice(f"Reading {path} as Windows-1252. If this line is garbled, save the file as UTF-8: {line!r:.300}")
+        yield io.TextIOWrapper(stream, encoding, newline="")
+
+
+def _encoding(sample: bytes, unmarked: str) -> str:
+    """`unmarked` is for bytes that have no byte-order mark and are not UTF-8."""
+    import chardet
+
+    allowed = ["utf-8", "utf-8-sig", "utf-16", unmarked]
+    found = chardet.detect(
+        sample, max_bytes=MAX_LINE_BYTES, include_encodings=allowed, no_match_encoding=unmarked, compat_names=False
+    )
+    return found["encoding"] or "utf-8"  # None for binary data, which its reader recognises or refuses
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[io.BufferedReader]:
+    """The file's bytes, out of their archive. What goes wrong while they are read is put in the user's terms."""
     try:
         with ExitStack() as stack:
             stream: Any = stack.enter_context(path.open("rb"))
@@ -75,13 +96,7 @@ def open_utf8(path: Path) -> Iterator[IO[bytes]]:
                 archive = stack.enter_context(zipfile.ZipFile(stream))
                 stream = stack.enter_context(archive.open(_only_member(archive, path)))
                 stream = ExpansionGuard(stream, path)
-            stream = io.BufferedReader(stream, 1 << 20)
-            start = stream.peek(3)[:3]
-            if start == codecs.BOM_UTF8:
-                stream.read(3)
-            elif start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                stream = io.BufferedReader(_Utf8(stream))
-            yield stream
+            yield io.BufferedReader(stream, 1 << 20)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         if error.filename != str(path):
             raise
@@ -92,8 +107,8 @@ def open_utf8(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
 
 
-def bounded_lines(stream: IO[bytes], path: Path, limit: int) -> Iterator[bytes]:
-    for number, line in enumerate(iter(lambda: stream.readline(limit + 1), b""), 1):
+def bounded_lines(stream: IO[AnyStr], path: Path, limit: int) -> Iterator[AnyStr]:
+    for number, line in enumerate(iter(lambda: stream.readline(limit + 1), stream.read(0)), 1):
         if len(line) > limit:
             raise UserError(f"{path}, line {number} is longer than {limit >> 20} MiB.")
         yield line

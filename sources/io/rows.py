@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from compvqa.sources.errors import UserError, first_line, some_of
-from compvqa.sources.io.files import bounded_lines, open_utf8
+from compvqa.sources.io.files import bounded_lines, open_csv, open_utf8
 from compvqa.sources.io.json_records import json_objects
 from compvqa.sources.io.limits import MAX_LINE_BYTES
 
@@ -68,11 +68,8 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _csv_rows(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    with open_utf8(path) as stream:
-        # Splitting again catches the lone carriage returns of old Mac exports.
-        lines = (
-            part.decode() for line in bounded_lines(stream, path, MAX_LINE_BYTES) for part in line.splitlines(True)
-        )
+    with open_csv(path) as stream:
+        lines = bounded_lines(stream, path, MAX_LINE_BYTES)
         head = list(islice(lines, _HEADER_WITHIN))
         start, separator, header = _find_header(head, columns, required, path)
         roles = {role: header.index(name) for role, name in _roles(header, columns, path).items()}

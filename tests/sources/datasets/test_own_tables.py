@@ -70,7 +70,7 @@ def test_columns_are_settings_and_a_cell_may_list_annotators(tmp_path):
         ("picture,question\n1.jpg,What?\n", "no header with the columns 'image'"),
         ("image,question,Question\n1.jpg,a,b\n", "two columns named"),
         ("image,question\n,What?\n", "line 2 has an empty"),
-        (as_csv().encode("cp1252"), "not UTF-8"),
+        (as_csv().encode() + as_csv().encode("cp1252"), "not UTF-8"),
         (as_parquet()[:-20], "truncated"),
     ],
     ids=lambda value: "" if len(value) > 35 else None,
