@@ -7,7 +7,7 @@ from typing import Any
 
 import ijson
 
-from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.errors import UserError
 from compvqa.sources.io.files import bounded_lines, open_utf8
 from compvqa.sources.io.limits import MAX_LINE_BYTES, NestingGuard, check_nesting
 
@@ -27,8 +27,17 @@ def json_records(path: Path, *, within: tuple[str, ...] = ()) -> Iterator[tuple[
             count += 1
             yield record
     except ijson.JSONError as error:
-        cause = first_line(error).removeprefix("b'").split("\\n")[0]
-        raise UserError(f"{path} is truncated or not valid UTF-8 JSON, after {count} records ({cause}).") from error
+        raise UserError(
+            f"{path} is truncated or not valid UTF-8 JSON, after {count} records ({_cause(error)})."
+        ) from error
+
+
+def _cause(error: ijson.JSONError) -> str:
+    """The parser's headline is vague, so the text that it stopped at goes with it."""
+    message = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+    headline, _, rest = message.partition("\n")
+    near = " ".join(rest.partition("\n")[0].split())
+    return f"{headline.rstrip('.')}, near {near!r}" if near else headline
 
 
 def _parse(path: Path, layout: str, within: tuple[str, ...]) -> Iterator[tuple[str | None, Any]]:
