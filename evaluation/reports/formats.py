@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tabulate import tabulate
+
 from compvqa.evaluation.reports.comparison import POOLED, Cell, Comparison
 from compvqa.evaluation.reports.text_tables import text_table
 
@@ -80,8 +82,8 @@ def as_markdown(comparison: Comparison) -> str:
 
     lines = []
     for rows in tables(comparison):
-        header, *body = ["| " + " | ".join(map(plain, row.cells)) + " |" for row in rows]
-        lines += [header, "|---" + "|--:" * (len(rows[0].cells) - 1) + "|", *body, ""]
+        header, *body = [list(map(plain, row.cells)) for row in rows]
+        lines += [tabulate(body, header, "pipe", colalign=["left"], colglobalalign="right", disable_numparse=True), ""]
     return "\n".join([*lines, plain(LEGEND), "", *(f"- {plain(note)}" for note in comparison.notes), ""])
 
 
