@@ -4,12 +4,16 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from compvqa.datamodules import Batch
 
 
 class WeightAverage(Callback):
-    """As in TensorFlow, the decay starts low, so that the random start is soon forgotten."""
+    """As in TensorFlow, the decay starts low, so that the random start is soon forgotten.
+
+    Lightning's `WeightAveraging` starts from the weights after the first step, and lays checkpoints out differently.
+    """
 
     def __init__(self, decay: float) -> None:
         self._decay = decay
@@ -20,13 +24,11 @@ class WeightAverage(Callback):
             for name, weight in pl_module.backbone.named_parameters()
         }
 
-    @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
         if batch.closes_step:
             decay = min(self._decay, (1 + batch.position) / (10 + batch.position))
-            torch._foreach_lerp_(
-                list(pl_module.averaged_weights.values()), list(pl_module.backbone.parameters()), 1 - decay
-            )
+            update = get_ema_multi_avg_fn(decay)
+            update(list(pl_module.averaged_weights.values()), list(pl_module.backbone.parameters()), batch.position)
 
     def _swap(self, trainer: Trainer, pl_module: Any) -> None:
         with torch.no_grad():
