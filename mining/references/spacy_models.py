@@ -35,9 +35,12 @@ def _fetch(folder: Path) -> dict[str, Any]:
     if micromamba := shutil.which("micromamba"):
         package, prefix = f"spacy-model-{DEFAULT_MODEL}={_VERSION}", folder / "prefix"
         options = ["--yes", "--no-deps", "--always-copy", "--channel", "conda-forge"]
-        subprocess.run([micromamba, "create", "--prefix", prefix, *options, package], capture_output=True, check=False)
+        command = [micromamba, "create", "--prefix", str(prefix), *options, package]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if found := next(prefix.glob(f"**/{DEFAULT_MODEL}/{_RELEASE}"), None):
             found.parent.rename(folder / DEFAULT_MODEL)
             return {"source": "conda-forge"}
+        said = (done.stderr or done.stdout).strip()
+        notice(f"micromamba did not provide {package} (exit status {done.returncode}):\n{said}\nTrying {_WHEEL}.")
     unpack(cached_download(_WHEEL), folder)
     return {"source": _WHEEL}
