@@ -90,6 +90,7 @@ def load_experiment(name: str | Path, overrides: Sequence[str] = ()) -> Experime
 
 def check_experiment(values: Mapping[str, Any]) -> Experiment:
     config = validated(Config, values)
+    scorer_class(type(config.data.data_set))  # a wrong one fails now, and not after the data is converted
     backbone_class = find_model_class(config.backbone.get("type"), "backbone.type")
     if config.trainer.trains and not issubclass(backbone_class, Backbone):
         raise UserError("A zero-shot model cannot be trained, so trainer.max_epochs must be 0.")

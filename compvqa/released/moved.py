@@ -68,7 +68,9 @@ MOVED = {
     "lightning_modules.backbones.photo_input": "lightning_modules.backbones.common.photo_input",
     "lightning_modules.backbones.published_weights": "lightning_modules.backbones.common.published_weights",
     "lightning_modules.backbones.reasoning": "lightning_modules.backbones.common.reasoning",
-    "lightning_modules.backbones.two_streams": "lightning_modules.backbones.common.two_streams",
+    "lightning_modules.backbones.two_streams": (
+        "lightning_modules.backbones.common.two_streams lightning_modules.backbones.lxmert.size"
+    ),
     "lightning_modules.backbones.vilt": "lightning_modules.backbones.vilt.model",
     "lightning_modules.backbones.vilt_weights": "lightning_modules.backbones.vilt.weights",
     "lightning_modules.backbones.vlt5": "lightning_modules.backbones.vlt5.model",

@@ -114,7 +114,7 @@ class Benchmark(ExtraSplits):
         """Those of its `compvqa score` command."""
         parser.add_argument("--data-set", required=True, metavar="NAME", help="whose reader and scorer apply")
         for name in ("--truth", "--predictions"):
-            parser.add_argument(name, required=True, help=f"one for each of: {', '.join(cls.files)}", **FILES)
+            parser.add_argument(name, required=True, help="one for each split that it needs, in their order", **FILES)
 
     @classmethod
     def score_files(cls, options: Namespace) -> Scores:

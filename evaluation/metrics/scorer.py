@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from compvqa.evaluation.metrics.scores import Matching, Mean
 from compvqa.sources.datasets import DataSet, Question
+from compvqa.sources.errors import UserError
 from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.registry import DATA_SETS, data_set_class, load_class
 
@@ -68,9 +69,12 @@ def add_file_arguments(parser: ArgumentParser, **truth: Any) -> None:
 
 
 def scorer_class(data_set: type[DataSet]) -> type[Scorer]:
-    if isinstance(data_set.scorer, type):
-        return data_set.scorer
-    return load_class(data_set.scorer, "scorer", {}, [f"{__package__}.Scorer"], f"{data_set.__name__}.scorer")
+    named, key, base = data_set.scorer, f"{data_set.__name__}.scorer", f"{__package__}.Scorer"
+    if not isinstance(named, type):
+        return load_class(named, "scorer", {}, [base], key)
+    if not issubclass(named, Scorer):
+        raise UserError(f"{key}: {named.__name__} is not a subclass of {base}.")
+    return named
 
 
 def scorer_of(data_set: DataSet) -> Scorer:

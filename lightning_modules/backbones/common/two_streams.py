@@ -8,10 +8,8 @@ from torch import Tensor
 from compvqa.datamodules import Regions
 from compvqa.lightning_modules.backbones.common.packing import Layout
 from compvqa.lightning_modules.passes import Encoding
-from compvqa.sources.lazy import lazy_names
 
 RunLayer = Callable[..., Any]
-__getattr__ = lazy_names(__name__, __package__, {"lxmert_size": "LxmertSize"})
 
 
 def prepare_encoder(encoder: Any) -> None:
