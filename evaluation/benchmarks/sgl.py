@@ -1,4 +1,4 @@
-"""GQA-SGL (Fujitsu, with Transformer Module Networks): four tests of unseen compositions, on GQA's testdev photos."""
+"""GQA-SGL (Yamada et al.): four tests of systematic generalisation, on GQA's testdev photos."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping, Sequence
