@@ -29,44 +29,54 @@ from compvqa.sources.vision.features import FeatureSettings
 
 
 class Config(Settings):
-    name: Text
-    variant: Text | None = None  # its row in a comparison, if not its name
-    preset: str | None = None
-    seed: NonNegativeInt = 0
+    name: Text  # names the run folder and the run in reports; the YAML file's name is filled in if it gives none
+    variant: Text | None = None  # the label of its row in a comparison; null for its name. A sweep sets this
+    preset: str | None = None  # a group of settings that shrinks the experiment, such as `tiny` or `toy`
+    seed: NonNegativeInt = 0  # decides the initial weights, the batches, the regularisers' sampling and dropout
+    # The run folder; null for one under `runs/`, named after the experiment, its seed and a hash of its settings.
     run_dir: Text | None = None
-    allow_code_change: bool = False  # resume, or accept as finished, a run that other code began
-    data: DataSettings
-    backbone: dict[str, Any]
+    # Resume a run, or accept it as finished, although the source code has changed since it began.
+    allow_code_change: bool = False
+    data: DataSettings  # the data set, its features, the benchmarks and the batch sizes
+    backbone: dict[str, Any]  # the model: its `type`, and that type's settings
+    # Each regulariser's settings, by name; `{}` adds one with its defaults, and null removes it.
     regularisers: dict[str, dict[str, Any] | None] = {}
-    auxiliary: AuxiliarySettings = AuxiliarySettings()
+    auxiliary: AuxiliarySettings = AuxiliarySettings()  # when the auxiliary regularisers act
+    # Each mining step's settings, by name. A step runs only if a regulariser or a hold-out needs it.
     mining: dict[str, dict[str, Any] | None] = {}
-    optimiser: OptimiserSettings
-    trainer: TrainerSettings
-    checkpoint: CheckpointSettings = CheckpointSettings()
-    wandb: WandbSettings = WandbSettings()
-    cluster: ClusterSettings | None = None  # if set, `train` submits a SLURM job
+    optimiser: OptimiserSettings  # the optimiser and the learning-rate schedule
+    trainer: TrainerSettings  # the length of training, validation, devices and precision
+    checkpoint: CheckpointSettings = CheckpointSettings()  # when checkpoints are written, and which one is reported
+    wandb: WandbSettings = WandbSettings()  # logging to Weights & Biases
+    # If set, `compvqa train` submits a SLURM job. It may be given as the name of a shipped cluster or of a YAML file.
+    cluster: ClusterSettings | None = None
 
 
 @dataclass(frozen=True)
 class Experiment:
-    config: Config
-    backbone_class: type[Backbone] | type[ZeroShotModel]
-    backbone_settings: BackboneSettings
+    """A checked and complete config, with the plug-ins that it names. `load_experiment` makes one."""
+
+    config: Config  # every setting, as in `config.data.batch_size`
+    backbone_class: type[Backbone] | type[ZeroShotModel]  # the class that `backbone.type` names
+    backbone_settings: BackboneSettings  # the `backbone` block, as that class's settings
     regularisers: list[Regulariser]  # the active ones
-    mining: dict[str, MiningStep]  # those that are needed, each after what it needs
+    mining: dict[str, MiningStep]  # the mining steps that are needed, each after those that it needs
 
     @property
     def reported_checkpoint(self) -> str:
-        """Only val ever selects a checkpoint."""
+        """`best` or `last`. Only val ever selects a checkpoint."""
         return self.config.checkpoint.report if "val" in self.config.data.evaluate else "last"
 
     def to_yaml(self) -> str:
+        """Every setting, as a YAML text that is itself a valid experiment."""
         return OmegaConf.to_yaml(self.config.model_dump())
 
     def flat(self) -> dict[str, Any]:
+        """Every setting by its full key, such as `data.batch_size`."""
         return dict(flatten(self.config.model_dump()))
 
     def run_dir(self, suffix: str = "") -> Path:
+        """The run folder: the setting `run_dir`, or else a name made from the settings and `suffix`."""
         config = self.config
         if config.run_dir:
             return Path(config.run_dir).expanduser()
@@ -74,6 +84,7 @@ class Experiment:
         return Path("runs", "-".join(filter(None, parts)))
 
     def plugin_classes(self) -> list[type]:
+        """The classes of its backbone, regularisers, mining steps, data plug-ins and scorer."""
         data = self.config.data
         models = [self.backbone_class, *map(type, self.regularisers), *map(type, self.mining.values())]
         return [*models, *data.plugin_classes(), scorer_class(type(data.data_set))]
@@ -84,7 +95,11 @@ class Experiment:
 
 
 def load_experiment(name: str | Path, overrides: Sequence[str] = ()) -> Experiment:
-    """Compose and check a shipped experiment or a YAML file. No data is read."""
+    """Compose and check a shipped experiment or a YAML file. No data is read.
+
+    Args:
+        overrides: `key=value` texts, as on the command line.
+    """
     return check_experiment(compose(find_experiment(str(name)), overrides))
 
 

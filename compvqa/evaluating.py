@@ -77,6 +77,7 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
 
 
 def evaluate_initial_weights(experiment: Experiment) -> RunFolder:
+    """Score the weights that the experiment starts from, without training. Returns the folder of the results."""
     values = experiment.config.model_dump()
     values["trainer"]["max_epochs"] = 0
     experiment = check_experiment({**values, "regularisers": {}})

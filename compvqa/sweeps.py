@@ -20,7 +20,13 @@ from compvqa.sources.progress import notice
 
 
 def run_sweep(sweep: Sweep, here: bool = False) -> tuple[str, list[str]]:
-    """Returns the comparison, and the runs that failed. On a cluster it submits what is missing, and returns."""
+    """Train the runs that are not finished. Returns the comparison as text, and the runs that failed.
+
+    On a cluster it submits those runs and returns at once.
+
+    Args:
+        here: train on this machine even if the runs name a cluster.
+    """
     waiting = {place: experiment for place, experiment in sweep.jobs.items() if not _is_done(experiment)}
     write_json(sweep.folder / "sweep.json", sweep.plan())
     notice(f"{len(sweep.jobs) - len(waiting)} of {len(sweep.jobs)} runs are finished.")

@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class Tokens(NamedTuple):
+    """Tokenised questions, padded to the longest."""
+
     ids: Tensor  # [B, L]
     mask: Tensor  # [B, L]
     offsets: Tensor  # [B, L, 2] character spans; empty on special tokens and padding
@@ -27,13 +29,17 @@ class Tokens(NamedTuple):
 
 
 class Regions(NamedTuple):
+    """The regions of each row's image, with padding where an image has fewer than R."""
+
     features: Tensor  # [B, R, width]
     boxes: Tensor  # [B, R, 4] as x1, y1, x2, y2 in 0..1
     mask: Tensor  # [B, R]
 
 
 class Targets(NamedTuple):
-    scores: Tensor  # [B, A] in 0..1; a row is all zero if its answers are outside the vocabulary
+    """What training rewards: a score for each entry of the answer list."""
+
+    scores: Tensor  # [B, A] in 0..1; a row is all zero if its answers are outside the answer list
 
 
 class Samples(NamedTuple):
@@ -44,11 +50,11 @@ class Samples(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One rank's share of one pass of a planned step."""
+    """One micro-batch of a planned step."""
 
-    position: int  # of the step, among all optimiser steps
+    position: int  # the step's index among all optimiser steps
     task_step: int  # task steps before this one; an auxiliary step shares the number of the one it follows
-    share: int  # which of the step's equal shares this is
-    closes_step: bool  # whether the optimiser steps after this pass
-    samples: Samples | None  # None on a purely auxiliary step
-    drawn: dict[str, Any]  # what each regulariser that acts on this step drew
+    share: int  # the index of this micro-batch in the step
+    closes_step: bool  # whether the optimiser steps after this micro-batch
+    samples: Samples | None  # its `rows`, `questions`, `images` and `targets`; None on a purely auxiliary step
+    drawn: dict[str, Any]  # by name, what each regulariser that acts on this step sampled

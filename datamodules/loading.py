@@ -20,7 +20,12 @@ def shuffled(images: np.ndarray) -> np.ndarray:
 
 
 class Loader:
-    """One split. A `row` is a question in its table; an `image` is an index into the table's `image_ids`."""
+    """Loads one split as tensors. A `row` is a question in its table; an `image` is an index into its `image_ids`.
+
+    Attributes:
+        table: the split's `QuestionTable`.
+        tokeniser: the backbone's.
+    """
 
     def __init__(self, corpus: Corpus, split: str, tokeniser: Tokeniser, shuffle_images: bool = False) -> None:
         self.table, self.tokeniser = corpus.tables[split], tokeniser
@@ -32,20 +37,25 @@ class Loader:
             self._store_rows = shuffled(self._store_rows)
 
     def texts(self, rows: Iterable[int]) -> list[str]:
+        """The questions of these rows."""
         return self.table.values("text", rows)
 
     def images_of(self, rows: np.ndarray) -> np.ndarray:
+        """The image of each row."""
         return np.asarray(self.table.image_numbers[rows])
 
     def tokens(self, texts: Sequence[str]) -> Tokens:
+        """Tokenise any texts."""
         return self.tokeniser(texts)
 
     def regions(self, images: Sequence[int] | np.ndarray) -> Regions:
+        """The features and boxes of these images."""
         if self.places:
             return self.places.regions(np.asarray(images))
         return Regions(*map(torch.from_numpy, self._store.gather(self._store_rows[np.asarray(images)])))
 
     def targets(self, rows: np.ndarray) -> Targets:
+        """The answer scores of these rows. A held-out row is an error."""
         if np.isin(rows, self._unlabelled).any():
             raise ValueError("A held-out question has no label")
         scores = np.zeros((len(rows), len(self._answer_index)), np.float32)
@@ -57,6 +67,7 @@ class Loader:
         return Targets(torch.from_numpy(scores))
 
     def samples(self, rows: np.ndarray, labelled: bool = False) -> Samples:
+        """The `rows`, `questions` and `images` of these rows, and their `targets` if `labelled`."""
         questions, images = self.tokens(self.texts(rows)), self.regions(self.images_of(rows))
         return Samples(torch.tensor(rows), questions, images, self.targets(rows) if labelled else None)
 
@@ -67,4 +78,5 @@ class Draws(Protocol):
     It takes its randomness from `step.rng` alone, and returns tensors in tuples, lists or dicts.
     """
 
-    def __call__(self, step: Step, load: Loader) -> Any: ...
+    def __call__(self, step: Step, load: Loader) -> Any:
+        """Sample for the whole global batch, and load the rows `step.own` of the result."""

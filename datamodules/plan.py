@@ -15,10 +15,11 @@ from compvqa.sources.settings import Settings
 
 
 class AuxiliarySettings(Settings):
-    """When auxiliary regularisers act. They share one draw, as in the skills paper."""
+    """When the auxiliary regularisers act. They all act on the same steps, as in the skills paper."""
 
-    p_sep: float = Field(0.1, ge=0, le=1)  # the share of task steps that they accompany
-    update: Literal["separate", "joint"] = "separate"  # an optimiser step of their own, or the task's
+    p_sep: float = Field(0.1, ge=0, le=1)  # the fraction of task steps that an auxiliary step follows
+    # `separate` gives the auxiliary losses an optimiser step of their own; `joint` adds them to the task step.
+    update: Literal["separate", "joint"] = "separate"
 
 
 def stream(seed: int, name: str, *counters: int) -> np.random.Generator:
@@ -28,38 +29,47 @@ def stream(seed: int, name: str, *counters: int) -> np.random.Generator:
 
 @dataclass(frozen=True)
 class Step:
-    """One optimiser step, seen from one of its equal shares (ranks x accumulation passes)."""
+    """One optimiser step, seen from one of its equal micro-batches (ranks x accumulation)."""
 
-    seed: int
-    position: int
-    task_step: int
+    seed: int  # the run's seed
+    position: int  # its index among all optimiser steps
+    task_step: int  # task steps before it; an auxiliary step has the number of the one that it follows
     rows: np.ndarray  # the global batch, as rows of the training table
-    task: bool
-    auxiliary: bool
-    share: int = 0
-    shares: int = 1
+    task: bool  # whether it has the task loss
+    auxiliary: bool  # whether the auxiliary regularisers act on it
+    share: int = 0  # the index of this micro-batch
+    shares: int = 1  # how many micro-batches the step has
 
     def rng(self, name: str) -> np.random.Generator:
-        """The same on every rank: draw for the whole batch, then keep `[step.own]`."""
+        """A generator for this name and step, the same on every rank: sample for the whole batch, then keep `own`."""
         return stream(self.seed, name, self.task_step)
 
     @property
     def own(self) -> slice:
+        """The rows of the global batch that are in this micro-batch."""
         size = len(self.rows) // self.shares
         return slice(self.share * size, (self.share + 1) * size)
 
     def for_share(self, share: int, shares: int) -> "Step":
+        """The same step, seen from another micro-batch."""
         return replace(self, share=share, shares=shares)
 
 
 @dataclass
 class StepPlan:
-    """Every epoch has N task steps of full batches, and round(p_sep * N) auxiliary ones at seeded places."""
+    """Which rows each optimiser step uses, and whether it is a task step or an auxiliary one.
 
-    seed: int
+    Every epoch has N task steps of full batches, and round(p_sep * N) auxiliary ones at seeded places.
+
+    Attributes:
+        epoch_task_steps: the task steps of an epoch, N.
+        epoch_length: the optimiser steps of an epoch, with the separate auxiliary ones.
+    """
+
+    seed: int  # the run's seed
     rows: np.ndarray  # the labelled rows
-    batch_size: int
-    auxiliary: AuxiliarySettings | None = None
+    batch_size: int  # of the global batch
+    auxiliary: AuxiliarySettings | None = None  # None if no regulariser is auxiliary
     epoch_limit: int | float | None = None  # task steps per epoch, as a count or a fraction
     _layouts: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, repr=False)
 
@@ -78,6 +88,7 @@ class StepPlan:
         self.epoch_length = self.epoch_task_steps + self._gated * self._separate
 
     def step(self, position: int) -> Step:
+        """The optimiser step with this index."""
         epoch, place = divmod(position, self.epoch_length)
         order, gated = self._layout(epoch)
         if self._separate:

@@ -15,7 +15,13 @@ from compvqa.sources.progress import progress
 
 
 class Tokeniser:
-    """Wraps a `tokenizers.Tokenizer`, given as its JSON. Questions are cut at `max_tokens`."""
+    """Wraps a `tokenizers.Tokenizer`, given as its JSON.
+
+    Attributes:
+        max_tokens: questions are cut to this length.
+        pad_id: the id of the padding token.
+        mask_id: the id of the token that hides a word.
+    """
 
     def __init__(self, definition: str, max_tokens: int, pad: str = "[PAD]", mask: str = "[MASK]") -> None:
         self.max_tokens = max_tokens
@@ -31,7 +37,7 @@ class Tokeniser:
         self._tokenizer.no_padding()
 
     def __len__(self) -> int:
-        """The tokens that have trained embeddings. Those from `extend` are numbered after them."""
+        """The number of tokens that have trained embeddings. Those from `extend` are numbered after them."""
         return self._size
 
     def new_words(self, texts: Iterable[str]) -> list[str]:
@@ -39,6 +45,7 @@ class Tokeniser:
         return sorted(_whole_words(texts, self._tokenizer.normalizer) - self.vocabulary().keys())
 
     def extend(self, words: Sequence[str]) -> None:
+        """For a whole-word tokeniser: add these words."""
         definition = json.loads(self._tokenizer.to_str())
         known = definition["model"]["vocab"]
         known |= {word: index for index, word in enumerate(words, len(known))}
@@ -52,6 +59,7 @@ class Tokeniser:
         return float(100 * unknown / max(total, 1))
 
     def vocabulary(self) -> dict[str, int]:
+        """Each token's id."""
         return self._tokenizer.get_vocab()
 
     def kept_characters(self, text: str) -> int:
@@ -59,7 +67,7 @@ class Tokeniser:
         return max((end for _, end in self._tokenizer.encode(text).offsets), default=0)
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
-        """Pad to the longest text."""
+        """Tokenise the texts, padding to the longest."""
         encodings = [self._tokenizer.encode(text) for text in texts]  # no thread pool: workers are forked
         lengths = np.array([len(encoding) for encoding in encodings])
         ids = np.full((len(texts), max(lengths.max(), 1)), self.pad_id)
@@ -88,7 +96,10 @@ def bert_definition(name: str, root: Path) -> str:
 
 
 def word_level_definition(texts: Iterable[str]) -> str:
-    """Whole lower-case words, as VQA models split them: hyphens and slashes part words, other marks vanish."""
+    """A definition for `Tokeniser`, with the whole lower-case words of `texts` as its vocabulary.
+
+    As in VQA models, hyphens and slashes part words, and other marks vanish.
+    """
     replace, pattern = tokenizers.normalizers.Replace, tokenizers.Regex
     steps = [tokenizers.normalizers.Lowercase(), replace(pattern("[.,'!?\"()*#:;]"), ""), replace(pattern("[-/]"), " ")]
     normaliser = tokenizers.normalizers.Sequence(steps)

@@ -23,10 +23,14 @@ from compvqa.sources.corpus.settings import CorpusSettings
 
 
 class DataSettings(CorpusSettings):
-    batch_size: PositiveInt = 32  # global: over all devices and accumulation passes
-    micro_batch_size: PositiveInt | None = None  # the most rows on a device at once
-    eval_batch_size: PositiveInt = 256
-    num_workers: NonNegativeInt = 4
+    """The keys under `data`."""
+
+    # The global batch: the questions of one optimiser step, over all devices and micro-batches.
+    batch_size: PositiveInt = 32
+    # The most questions on a device at once; gradients are accumulated to fill the global batch. Null for no limit.
+    micro_batch_size: PositiveInt | None = None
+    eval_batch_size: PositiveInt = 256  # questions per batch on each device in evaluation
+    num_workers: NonNegativeInt = 4  # data-loading processes per device; 0 loads in the main process
     shuffle_images: bool = False  # a control: evaluate every question on another image
 
 
@@ -110,6 +114,15 @@ def start_worker(worker_id: int) -> None:
 
 
 class VqaDataModule(LightningDataModule):
+    """Serves the step plan's micro-batches in training, and whole splits in evaluation, for any data set.
+
+    Attributes:
+        corpus: the prepared data.
+        settings: the settings under `data`.
+        tokeniser: the backbone's.
+        training: the steps to train; None for evaluation alone.
+    """
+
     def __init__(
         self, corpus: Corpus, settings: DataSettings, tokeniser: Tokeniser, training: Training | None = None
     ) -> None:

@@ -21,32 +21,47 @@ __all__ = ["Backbone", "BackboneSettings", "Blueprint", "ClassifierBackbone", "E
 class Pretrained(Settings):
     """Published weights, and the facts that a result from them depends on."""
 
-    weights: Text  # a hub name, a folder, a file or a URL
-    answers: Text | None = None  # path or URL of the list that orders their answer head
-    extractor: Text | None = None  # the features that they were trained on
-    colour_order: str | None = None
-    seen: list[str] = []  # splits in their training data, as in `gqa/val`
+    weights: Text  # a Hugging Face hub name, a folder, a file or a URL
+    answers: Text | None = None  # the path or URL of the answer list that gives the order of their answer head
+    # The extractor of the features that they were trained on; if set, other features are refused.
+    extractor: Text | None = None
+    colour_order: str | None = None  # the colour order of those features; if set, features with another are refused
+    seen: list[str] = []  # the splits in their training data, such as `gqa/val`; scores on these carry a note
 
 
 class BackboneSettings(Settings):
-    type: str  # a built-in name or an import path
+    """The settings that every backbone has. Subclass it to add your own."""
+
+    type: str  # the name of a built-in backbone, or the import path of your own class
+    # The published weights to start from, and the facts that a result from them depends on.
     pretrained: Pretrained | None = None
-    pixels: PixelGrid | None = None  # a model that reads photos gets their patches as its regions
+    # For a model that reads photos: the size that the whole photo is squashed to, and that of the patches that serve as
+    # its regions.
+    pixels: PixelGrid | None = None
     activation_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
-    compile: bool = False  # train through torch.compile
+    compile: bool = False  # train through `torch.compile`; evaluation is never compiled
 
 
 class Blueprint(Settings):
     """What, beside its settings, rebuilds a backbone from a checkpoint without data or network."""
 
-    answers: list[str]
-    feature_width: int
-    tokeniser: str  # as `tokenizers` JSON
-    architecture: dict[str, Any] = {}
+    answers: list[str]  # the answer list, in the order of a classifier's outputs
+    feature_width: int  # the width of a region's features
+    tokeniser: str  # the tokeniser's definition, as `tokenizers` JSON
+    architecture: dict[str, Any] = {}  # whatever else `design` decided, as JSON values
 
 
 class Backbone(Passes):
-    """Subclasses take `(settings, blueprint)`, start from random weights, and set `tokeniser` and `width`."""
+    """A VQA model that encodes the question and the image separately, fuses them, and answers.
+
+    Subclasses take `(settings, blueprint)`, start from random weights, and set `tokeniser` and `width`.
+
+    Attributes:
+        settings_type: the class of its settings, which are the keys under `backbone`.
+        tokeniser: turns questions into `Tokens`.
+        settings: the values of its settings.
+        blueprint: what `design` returned.
+    """
 
     settings_type: ClassVar[type[BackboneSettings]] = BackboneSettings
     lacks_word_states: ClassVar[str | None] = None  # if `Fused.words` cannot depend on the image, the reason
@@ -72,7 +87,8 @@ class Backbone(Passes):
         """Called with all text that the model is about to read, for backbones that can learn words without training."""
 
     @abstractmethod
-    def answer(self, fused: Fused) -> list[str]: ...
+    def answer(self, fused: Fused) -> list[str]:
+        """One answer for each row."""
 
     def best_answers(self, fused: Fused, count: int) -> list[tuple[str, float | None]]:
         """For the first row: up to `count` answers, best first, with their scores if the model has any."""
@@ -85,12 +101,12 @@ class Backbone(Passes):
         return layer(*inputs)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Optimiser groups. `lr_scale` multiplies the scheduled rate; `weight_decay` replaces the setting."""
+        """Optimiser groups. `lr_scale` multiplies the scheduled learning rate; `weight_decay` replaces the setting."""
         return [{"params": [parameter for parameter in self.parameters() if parameter.requires_grad]}]
 
 
 class ClassifierBackbone(ClassifierPasses, Backbone):
-    """Picks from the answer list."""
+    """A backbone that picks from the answer list. It brings `answer` and `task_loss`, and needs `logits`."""
 
     def answer(self, fused: Fused) -> list[str]:
         logits = self.logits(fused)

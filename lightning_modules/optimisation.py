@@ -12,17 +12,22 @@ from compvqa.sources.settings import Settings
 class OptimiserSettings(Settings):
     """Adam with decoupled weight decay, and its schedule."""
 
-    lr: PositiveFloat
-    betas: list[float] = Field([0.9, 0.999], min_length=2, max_length=2)
-    eps: PositiveFloat = 1e-8
-    weight_decay: NonNegativeFloat = 0.0
-    bias_correction: bool = True
+    lr: PositiveFloat  # the learning rate that the schedule scales
+    betas: list[float] = Field([0.9, 0.999], min_length=2, max_length=2)  # Adam's two decay rates
+    eps: PositiveFloat = 1e-8  # Adam's epsilon
+    weight_decay: NonNegativeFloat = 0.0  # decoupled weight decay, as in AdamW
+    bias_correction: bool = True  # Adam's bias correction; BERT's Adam has none
+    # After the warm-up, `linear` falls to 0 and `cosine` to `final_lr`. `staircase` follows `epoch_factors`, and
+    # `halving` follows `half_life`.
     schedule: Literal["linear", "staircase", "constant", "cosine", "halving"] = "linear"
-    warmup: float = Field(0.1, ge=0, lt=1)  # linear, cosine: the share of all steps spent rising from 0
-    final_lr: NonNegativeFloat = 0.0  # cosine
-    half_life: PositiveInt = 50_000  # halving: the steps over which the rate smoothly halves
-    epoch_factors: list[PositiveFloat] = Field([1.0], min_length=1)  # staircase: per epoch; the last holds
-    average: float | None = Field(None, gt=0, lt=1)  # the decay of a moving average of the weights, which is evaluated
+    # For `linear` and `cosine` only: the fraction of all task steps in which the learning rate rises from 0.
+    warmup: float = Field(0.1, ge=0, lt=1)
+    final_lr: NonNegativeFloat = 0.0  # for `cosine` only: the learning rate at the end
+    half_life: PositiveInt = 50_000  # for `halving` only: the task steps over which the learning rate smoothly halves
+    # For `staircase` only: the factor on `lr` in each epoch; the last holds for all later ones.
+    epoch_factors: list[PositiveFloat] = Field([1.0], min_length=1)
+    # The decay of a moving average of the weights, which is then evaluated in their place; null for none.
+    average: float | None = Field(None, gt=0, lt=1)
 
 
 def learning_rate(settings: OptimiserSettings, task_step: int, total_steps: int, epoch_steps: int) -> float:

@@ -22,12 +22,15 @@ class Encoding:
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # each [B, ...], such as a sentence vector
 
     def __getitem__(self, rows: Tensor | slice) -> "Encoding":
+        """The encoding of these rows."""
         return Encoding(self.states[rows], self.mask[rows], {name: x[rows] for name, x in self.extras.items()})
 
     def detach(self) -> "Encoding":
+        """A copy through which no gradient flows."""
         return Encoding(self.states.detach(), self.mask, {name: x.detach() for name, x in self.extras.items()})
 
     def to(self, dtype: torch.dtype) -> "Encoding":
+        """A copy with the states and extras in this type."""
         return Encoding(self.states.to(dtype), self.mask, {name: x.to(dtype) for name, x in self.extras.items()})
 
     @staticmethod
@@ -43,54 +46,60 @@ class Encoding:
 
 @dataclass(frozen=True)
 class Fused:
+    """A backbone's states after the question and the image have met."""
+
     words: Tensor  # [B, L, d], position for position with the question's tokens
     regions: Tensor  # [B, R, d], from the last layer that trains them
-    summary: Tensor  # [B, d]
+    summary: Tensor  # [B, d], one vector for the question and the image together
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # what else the head reads, such as a decoder's mask
 
 
 class Term(NamedTuple):
     """A loss and its weight in the total. It is logged unweighted.
 
-    `value` is a mean over the pass's rows. Passes are equal shares of the global batch, so DDP's
-    averaging and Lightning's accumulation make it a sum over the global count.
+    `value` is a mean over the micro-batch's rows. Micro-batches are equal parts of the global batch, so DDP's
+    averaging and Lightning's accumulation make it a mean over the global batch.
     """
 
-    value: Tensor
-    weight: float = 1.0
+    value: Tensor  # a scalar
+    weight: float = 1.0  # multiplies it in the total loss
 
 
 @dataclass(frozen=True)
 class TaskPass:
-    """The backbone's pass over the labelled rows, which a regulariser may build on."""
+    """The backbone's results for the labelled rows of a micro-batch, which a regulariser may build on."""
 
-    question: Encoding
-    image: Encoding
-    fused: Fused
-    targets: Targets
+    question: Encoding  # from `encode_question`
+    image: Encoding  # from `encode_image`
+    fused: Fused  # from `fuse`
+    targets: Targets  # the rows' answer scores
 
 
 class Passes(nn.Module, ABC):
-    width: int
+    width: int  # the width of the states, d
 
     @abstractmethod
-    def encode_question(self, tokens: Tokens) -> Encoding: ...
+    def encode_question(self, tokens: Tokens) -> Encoding:
+        """The question's states [B, L, d], computed without the image."""
 
     @abstractmethod
-    def encode_image(self, regions: Regions) -> Encoding: ...
+    def encode_image(self, regions: Regions) -> Encoding:
+        """The image's states [B, R, d], computed without the question."""
 
     @abstractmethod
-    def fuse(self, question: Encoding, image: Encoding) -> Fused: ...
+    def fuse(self, question: Encoding, image: Encoding) -> Fused:
+        """Let the two meet. Either may be a reconstruction, so read nothing but the encodings."""
 
     @abstractmethod
     def task_loss(self, fused: Fused, targets: Targets) -> Tensor:
-        """[B], one loss per row."""
+        """[B]: the VQA loss of each row."""
 
     def forward(self, tokens: Tokens, regions: Regions) -> Fused:
+        """Encode both inputs, and fuse them."""
         return self.fuse(self.encode_question(tokens), self.encode_image(regions))
 
     def compile_passes(self) -> None:
-        """With dynamic shapes, since lengths and the number of distinct supports change with every batch."""
+        """Compile the encoders and `fuse`, with dynamic shapes, since lengths and supports change with every batch."""
         for name in ("encode_question", "encode_image", "fuse"):
             plain = getattr(self, name)
             setattr(self, name, partial(self._by_mode, torch.compile(plain, dynamic=True), plain))
@@ -108,9 +117,10 @@ class ClassifierPasses(Passes):
 
     @abstractmethod
     def logits(self, fused: Fused) -> Tensor:
-        """[B, A]"""
+        """[B, A]: one logit for each entry of the answer list."""
 
     def task_loss(self, fused: Fused, targets: Targets) -> Tensor:
+        """[B]: sigmoid binary cross-entropy, summed over the answers."""
         logits = self.logits(fused).float()
         return F.binary_cross_entropy_with_logits(logits, targets.scores.float(), reduction="none").sum(dim=1)
 

@@ -17,15 +17,19 @@ from compvqa.sources.settings import Settings
 
 
 class RegulariserSettings(Settings):
-    type: str = ""  # a built-in name or an import path; by default the regulariser's key in the YAML
+    """The settings that every regulariser has. Subclass it to add your own."""
+
+    type: str = ""  # a built-in name, or the import path of your own class; empty for the regulariser's key in the YAML
 
 
 class Regulariser(Callback, ABC):
-    """Returns named losses. It neither edits the batch nor steps the optimiser.
+    """A training method that adds named losses to any backbone's. It neither edits the batch nor steps the optimiser.
 
     Attributes:
+        settings_type: the class of its settings, which are the keys under `regularisers.<name>`.
         auxiliary: act only on the plan's auxiliary steps, and not on every task step.
         reads_word_states: needs fused word states that depend on the image.
+        settings: the values of its settings.
         name: its key in the YAML, which prefixes its losses and heads.
     """
 
@@ -63,15 +67,20 @@ class Regulariser(Callback, ABC):
         return ()
 
     def build_heads(self, backbone: Backbone) -> nn.Module | None:
+        """Its own trainable layers, if any. They are optimised and saved with the model, and passed to `losses`."""
         return None
 
     @abstractmethod
     def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
-        """What the batch must carry; its result reaches `losses` as `drawn`."""
+        """Set up its sampling: a callable that loads what each batch must carry, which reaches `losses` as `drawn`."""
 
     @abstractmethod
     def losses(self, backbone: Backbone, heads: Any, drawn: Any, task: TaskPass | None) -> dict[str, Term]:
-        """The same names in the same order on every call. `task` is None on a separate auxiliary step."""
+        """Its losses, with the same names in the same order on every call.
+
+        Args:
+            task: the backbone's results for the labelled rows; None on a separate auxiliary step.
+        """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # This runs before checkpoint restore, DDP wrapping and optimiser creation, so heads join all three.

@@ -25,9 +25,14 @@ def torch_seed(seed: int, name: str, *counters: int) -> int:
 class VqaModule(LightningModule):
     """Runs planned steps, and gathers one answer per question in evaluation.
 
-    Args:
-        features: the identity of the store that the weights are trained on.
+    Attributes:
+        backbone: the model.
+        features: the identity of the feature store that the weights are trained on.
+        optimiser: the settings under `optimiser`.
         schedule: the steps to train; None for a model that is only evaluated.
+        heads: the regularisers' own layers, by name.
+        regularisers: those that are attached, by name.
+        task_steps_done: the task steps trained so far.
     """
 
     def __init__(
@@ -63,7 +68,7 @@ class VqaModule(LightningModule):
                 self.heads[regulariser.name] = heads
 
     def terms(self, batch: Batch) -> dict[str, Term]:
-        """Every loss of one pass, by name."""
+        """Every loss of one micro-batch, by name."""
         terms, task = {}, None
         if batch.samples is not None:
             task = task_pass(self.backbone, batch.samples)

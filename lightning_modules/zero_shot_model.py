@@ -9,10 +9,14 @@ from compvqa.lightning_modules.backbone import BackboneSettings
 
 
 class ZeroShotModel(ABC):
-    """It is given the photos' files, so its settings must have `pixels`."""
+    """A model that is asked without training. It is given the photos' files, so its settings must have `pixels`.
 
-    settings_type: ClassVar[type[BackboneSettings]]
-    lacks_word_states = "it is only asked, never trained"
+    Attributes:
+        settings: the values of its settings.
+    """
+
+    settings_type: ClassVar[type[BackboneSettings]]  # the class of its settings, which are the keys under `backbone`
+    lacks_word_states = "it is only asked, never trained"  # why no regulariser can read its word states
 
     def __init__(self, settings: Any, device: str = "cpu") -> None:
         self.settings, self._device = settings, device
@@ -23,7 +27,7 @@ class ZeroShotModel(ABC):
 
     @abstractmethod
     def replies(self, questions: Sequence[str], photos: Sequence[Path]) -> list[str]:
-        """Free text, which is shortened to an answer before it is scored."""
+        """One reply per question, as free text, which is shortened to an answer before it is scored."""
 
     def facts(self) -> dict[str, Any]:
         """What every split's result states beside its scores."""

@@ -12,19 +12,28 @@ from compvqa.sources.settings import Settings
 
 
 class MiningSettings(Settings):
-    type: str = ""  # a built-in name or an import path; by default the step's key in the YAML
+    """The settings that every mining step has. Subclass it to add your own."""
+
+    type: str = ""  # a built-in name, or the import path of your own class; empty for the step's key in the YAML
 
 
 @dataclass(frozen=True)
 class Mine:
-    """What a step works from: the corpus, the artefacts of the steps that it needs, and a torch device."""
+    """What a mining step works from."""
 
-    corpus: Corpus
-    mined: Mapping[str, Artefact] = field(default_factory=dict)
-    device: str = "cpu"
+    corpus: Corpus  # the prepared data
+    mined: Mapping[str, Artefact] = field(default_factory=dict)  # the artefacts of earlier steps, by name
+    device: str = "cpu"  # the torch device to work on
 
 
 class MiningStep(ABC):
+    """Work before training that finds what a regulariser needs, and keeps it in the cache.
+
+    Attributes:
+        settings_type: the class of its settings, which are the keys under `mining.<name>`.
+        settings: their values.
+    """
+
     settings_type: ClassVar[type[MiningSettings]] = MiningSettings
 
     def __init__(self, settings: Any = None) -> None:
@@ -35,6 +44,7 @@ class MiningStep(ABC):
         return ()
 
     def reads_photos(self) -> bool:
+        """Whether `build` needs the photos, and not only the features."""
         return False
 
     def fetch(self, root: Path) -> None:  # noqa: B027

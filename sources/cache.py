@@ -45,18 +45,20 @@ def check_format(found: object, supported: int, path: Path) -> None:
 class Artefact:
     """A finished folder in the cache, with the inputs that name it and its builder's report."""
 
-    folder: Path
-    key: dict[str, Any]
-    report: dict[str, Any]
+    folder: Path  # where its files are
+    key: dict[str, Any]  # the inputs that decide its content
+    report: dict[str, Any]  # what its builder returned
 
     @classmethod
     def open(cls, folder: Path) -> "Artefact":
+        """Read a finished folder."""
         manifest = read_json(folder / MANIFEST)
         check_format(manifest.get("format_version"), FORMAT_VERSION, folder)
         return cls(folder, manifest["key"], manifest["report"])
 
     @property
     def fingerprint(self) -> str:
+        """A digest of its key, for use in the key of whatever is built from it."""
         return digest(self.key)
 
     def array(self, name: str) -> np.ndarray:

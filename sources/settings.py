@@ -10,7 +10,7 @@ Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is
 
 
 class Settings(BaseModel):
-    """Unknown keys and wrong types are errors: `true` is no count, and `2.5` is not rounded."""
+    """The base of every block of settings. Unknown keys and wrong types are errors: `true` is no count."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 

@@ -14,8 +14,10 @@ from compvqa.sources.settings import Settings
 
 
 class CheckpointSettings(Settings):
-    every_n_steps: PositiveInt = 2000  # task steps between writes of last.ckpt, beside one per validation
-    report: Literal["best", "last"] = "best"  # the one to evaluate; best is by accuracy on val
+    every_n_steps: PositiveInt = 2000  # task steps between writes of last.ckpt, which each validation writes too
+    # The checkpoint whose scores are reported. `best` is chosen by accuracy on val. A run without val reports `last`,
+    # and so does a run with a hold-out, which refuses an explicit `best`.
+    report: Literal["best", "last"] = "best"
 
 
 class Checkpoints(Callback):

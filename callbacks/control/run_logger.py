@@ -25,11 +25,12 @@ _PATIENCE_SECONDS = 30
 
 
 class WandbSettings(Settings):
-    mode: Literal["auto", "online", "offline", "disabled"] = "auto"  # auto: online if there is an account
-    project: Text = "compvqa"
-    entity: Text | None = None
-    group: Text | None = None  # default: the experiment's name
-    tags: list[Text] = []
+    # `auto` follows WANDB_MODE, or else is `online`. Without an account, `online` falls back to `offline`.
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    project: Text = "compvqa"  # the W&B project to log to
+    entity: Text | None = None  # the W&B user or team; null for the account's default
+    group: Text | None = None  # the W&B group; null for the experiment's name, or in a sweep its folder's
+    tags: list[Text] = []  # tags for the W&B run
 
 
 def has_wandb_account() -> bool:

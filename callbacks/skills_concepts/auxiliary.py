@@ -6,12 +6,13 @@ from compvqa.lightning_modules import Regulariser, RegulariserSettings
 
 
 class AuxiliaryLossSettings(RegulariserSettings):
-    # Beside a task loss that is a mean. The released code sums its task loss over a batch of 64.
+    # The weight of this loss; 0 turns the regulariser off. The default is 1/64 because the task loss here is a mean,
+    # whereas the skills paper's code sums it over a batch of 64.
     weight: NonNegativeFloat = 1 / 64
 
 
 class ReferenceLossSettings(AuxiliaryLossSettings):
-    shuffled: bool = False  # a control: every target gets the references of a random other
+    shuffled: bool = False  # a control: every target gets the references of a random other target
 
 
 class AuxiliaryRegulariser(Regulariser):
@@ -20,5 +21,5 @@ class AuxiliaryRegulariser(Regulariser):
 
     @property
     def active(self) -> bool:
-        """Even a zero gradient moves weights under Adam, so a zero weight must plan no step."""
+        """False at weight 0, so that no step is planned: even a zero gradient moves weights under Adam."""
         return self.settings.weight > 0

@@ -108,6 +108,8 @@ def _one_of(candidates: np.ndarray, valid: np.ndarray, rng: np.random.Generator)
 
 
 class ConceptGrounding(AuxiliaryRegulariser):
+    """The skills paper's grounding loss: a masked concept's state must match that concept in a positive reference."""
+
     settings_type = ReferenceLossSettings
     settings: ReferenceLossSettings
 

@@ -24,6 +24,7 @@ def masked_word_loss(logits: Tensor, labels: Tensor, chosen: Tensor) -> Tensor:
 
 
 class MaskedWordSettings(AuxiliaryLossSettings):
+    # The chance that a token is chosen for prediction; at least one per question is.
     rate: float = Field(0.15, gt=0, le=1)
 
 
@@ -56,6 +57,8 @@ class MaskDraws:
 
 
 class MaskedWords(AuxiliaryRegulariser):
+    """Masked language modelling on the training questions, as a control for the skills paper's losses."""
+
     settings_type = MaskedWordSettings
     settings: MaskedWordSettings
 

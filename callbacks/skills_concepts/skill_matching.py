@@ -33,8 +33,8 @@ def skill_loss(target: Tensor, references: Tensor, temperature: float) -> Tensor
 
 
 class SkillMatchingSettings(ReferenceLossSettings):
-    temperature: PositiveFloat = 0.5
-    negatives: PositiveInt = 2
+    temperature: PositiveFloat = 0.5  # divides the cosine similarities before the softmax
+    negatives: PositiveInt = 2  # negative references sampled for each target, beside its one positive
 
 
 @dataclass
@@ -66,6 +66,8 @@ class SkillDraws:
 
 
 class SkillMatching(AuxiliaryRegulariser):
+    """The skills paper's skill matching: a question's summary must be closest to that of one with the same skill."""
+
     settings_type = SkillMatchingSettings
     settings: SkillMatchingSettings
 

@@ -1,4 +1,7 @@
-"""SUPS: train on each sample's reconstruction from its support sets. See docs/sups.md."""
+"""SUPS: train on each sample's reconstruction from its support sets.
+
+See docs/sups.md.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -19,18 +22,25 @@ from compvqa.sources.errors import UserError
 
 
 class SupsSettings(RegulariserSettings):
-    variant: Literal["sups", "da", "osb"] = "sups"  # the method, or one of the controls of Table 4
-    modality: Literal["both", "question", "image"] = "both"
-    k_q: PositiveInt = 10
-    k_v: PositiveInt = 10
-    lambda_q: NonNegativeFloat = 0.5
-    lambda_v: NonNegativeFloat = 0.5
-    lambda_c: NonNegativeFloat = 1.0
+    """The keys under `regularisers.sups`."""
+
+    # The method, or a control from the paper's Table 4: `da` trains on one support directly, and `osb` reconstructs
+    # from other examples of the batch.
+    variant: Literal["sups", "da", "osb"] = "sups"
+    modality: Literal["both", "question", "image"] = "both"  # which inputs are reconstructed from supports
+    k_q: PositiveInt = 10  # question supports sampled for each example at each step; `da` always takes one
+    k_v: PositiveInt = 10  # image supports sampled for each example at each step; `da` always takes one
+    lambda_q: NonNegativeFloat = 0.5  # the weight of the task loss on the reconstructed question
+    lambda_v: NonNegativeFloat = 0.5  # the weight of the task loss on the reconstructed image
+    lambda_c: NonNegativeFloat = 1.0  # the weight of the contrastive loss, which `da` does not have
+    # How supports are mixed: `position` by position as they stand, or with `token` after matching each state of the
+    # original to the most similar state of the support.
     alignment: Literal["position", "token"] = "position"
-    shuffled: bool = False  # a control: every row gets the support set of a random other
-    # Cheaper methods than the paper's: no gradient through supports; or that, and image supports from a bank.
+    shuffled: bool = False  # a control: every example gets the support set of a random other example
+    # An approximation that is cheaper than the paper's method: `frozen` sends no gradient through the supports, and
+    # `bank` also reuses recent encodings of the image supports.
     shortcut: Literal["none", "frozen", "bank"] = "none"
-    bank_size: PositiveInt = 80_000  # images; GQA trains on about 72,000
+    bank_size: PositiveInt = 80_000  # the most images that the bank holds; GQA trains on about 72,000
 
 
 class Sups(Regulariser):

@@ -23,6 +23,12 @@ _SET_BY_A_HOLDOUT = ("checkpoint.report", "mining.concepts")
 
 
 def compare_folders(paths: Sequence[Path], out: Path | None) -> str:
+    """Compare finished runs, and return the tables as text.
+
+    Args:
+        paths: run folders, or the folders of sweeps.
+        out: a folder to write the report to, as HTML, Markdown, CSV and LaTeX; None writes nothing.
+    """
     found = [(path, _plan(path)) for path in paths]
     plans = [plan for _, plan in found if plan]
     runs = _read_runs([run for path, plan in found for run in _runs_in(path, plan)])

@@ -23,20 +23,23 @@ _SAME_RESULT = ("allow_code_change=", "cluster", "wandb.")
 
 
 class Variant(Settings):
-    overrides: list[str] = []
-    experiment: str | None = None  # in place of the sweep's
-    against: Text | None = None  # the variant that it is compared with, if not the first
+    overrides: list[str] = []  # `key=value` overrides, which win over the sweep's and the command line's
+    experiment: str | None = None  # an experiment to use in place of the sweep's
+    against: Text | None = None  # the variant that it is compared with; null for the first
 
 
 class SweepSettings(Settings):
-    experiment: str  # a shipped name, or a file beside the sweep's
-    overrides: list[str] = []  # for every run
-    variants: dict[Text, Variant] = Field(min_length=1)  # the first is the baseline
-    only: list[Text] = []  # run just these variants
-    seeds: list[NonNegativeInt] = Field([0, 1, 2], min_length=1)
-    holdouts: list[str | None] = []  # null stands for a run on all labels
-    parallel: PositiveInt | None = None  # runs side by side; default: as many as the GPUs hold, or one
-    run_dir: Text | None = None
+    experiment: str  # the experiment to vary: a shipped name, or a file beside the sweep's
+    overrides: list[str] = []  # `key=value` overrides for every run
+    # The configurations to compare, by name; the first is the baseline. A plain list stands for `overrides`.
+    variants: dict[Text, Variant] = Field(min_length=1)
+    only: list[Text] = []  # run just these variants; empty for all
+    seeds: list[NonNegativeInt] = Field([0, 1, 2], min_length=1)  # each variant is trained once with each
+    # Values of `data.holdout` to train each variant with; null in the list stands for a run on all labels.
+    holdouts: list[str | None] = []
+    # Runs at a time on this machine; null for as many as there are GPUs for, or one.
+    parallel: PositiveInt | None = None
+    run_dir: Text | None = None  # the sweep's folder; null for one under `runs/`, named after the sweep
 
     @field_validator("variants", mode="before")
     @classmethod
@@ -58,9 +61,11 @@ class SweepSettings(Settings):
 
 @dataclass(frozen=True)
 class Sweep:
-    settings: SweepSettings
-    folder: Path
-    jobs: dict[str, Experiment]  # by their folder below the sweep's
+    """A sweep's settings, and the checked experiment of each of its runs. `load_sweep` makes one."""
+
+    settings: SweepSettings  # the keys of its YAML file
+    folder: Path  # where its runs and its report are written
+    jobs: dict[str, Experiment]  # each run's experiment, by its folder below the sweep's
 
     def plan(self) -> dict[str, Any]:
         """`sweep.json`: what a comparison must know beside the runs."""
@@ -74,7 +79,10 @@ class Sweep:
 
 
 def load_sweep(name: str, overrides: Sequence[str] = ()) -> Sweep:
-    """Every run's config is checked here. Later wins: the sweep's overrides, the command line's, the variant's."""
+    """Read a shipped sweep or a YAML file, and check every run's config.
+
+    A later override wins: first the sweep's, then `overrides`, then the variant's.
+    """
     path = shipped("sweeps").get(name, Path(name))
     if not path.is_file():
         raise UserError(f"Unknown sweep '{name}'. {suggestion(name, shipped('sweeps'))}")

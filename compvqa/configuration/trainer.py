@@ -22,30 +22,43 @@ _NOT_OFFERED = {
 class TrainerSettings(Settings):
     """Steps are task steps of the global batch, whatever the devices and the accumulation."""
 
+    # The most epochs to train; 0 only evaluates. Set this or `max_steps`; the run ends at whichever comes first.
     max_epochs: NonNegativeInt | None = None
-    max_steps: int = -1
+    max_steps: int = -1  # the most task steps to train; -1 for no limit
+    # Shortens each epoch to this many task steps, or to this fraction (above 0, up to 1.0); null for all.
     limit_train_batches: PositiveInt | float | None = None
+    # Validate after this many task steps, counted across epochs, or after this fraction of an epoch (above 0, up to
+    # 1.0); null for the end of the epoch. The last step is always followed by a validation.
     val_check_interval: PositiveInt | float | None = None
+    # Validate only in every nth epoch; null acts as 1. Ignored if `val_check_interval` is a number of steps.
     check_val_every_n_epoch: PositiveInt | None = 1
-    accumulate_grad_batches: PositiveInt = 1  # splits the global batch; it does not enlarge it
-    gradient_clip_val: NonNegativeFloat | None = None
+    # The fewest micro-batches per device in one step. It splits the global batch, and does not enlarge it.
+    accumulate_grad_batches: PositiveInt = 1
+    gradient_clip_val: NonNegativeFloat | None = None  # the limit to clip gradients to; null or 0 for no clipping
+    # Clip the gradients' total `norm`, or each `value`; null acts as `norm`.
     gradient_clip_algorithm: Literal["norm", "value"] | None = None
-    precision: _PRECISION_INPUT = "32-true"
+    precision: _PRECISION_INPUT = "32-true"  # Lightning's floating-point precision, such as `bf16-mixed`
 
+    # The kind of device; `auto` takes a GPU if there is one.
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    # Devices per node: a number, a list of GPU indices, or `auto` or -1 for all GPUs.
     devices: int | list[int] | Literal["auto"] = 1
-    num_nodes: PositiveInt = 1
+    num_nodes: PositiveInt = 1  # the machines that train together
+    # Several devices always use DDP, so `auto` and `ddp` are the same. The third choice allows parameters that get no
+    # gradient.
     strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"] = "auto"
-    sync_batchnorm: bool = False
+    sync_batchnorm: bool = False  # compute batch-norm statistics over all devices
+    # Use only deterministic kernels; `warn` allows others with a warning. With null, the CPU uses them and a GPU does
+    # not.
     deterministic: bool | Literal["warn"] | None = None
-    benchmark: bool | None = None
-    inference_mode: bool = True
-    detect_anomaly: bool = False
-    profiler: Literal["simple", "advanced", "pytorch"] | None = None
-    num_sanity_val_steps: Literal[0] = 0  # inputs are checked before training instead
-    log_every_n_steps: PositiveInt = 50
-    enable_progress_bar: bool = True
-    enable_model_summary: bool = False
+    benchmark: bool | None = None  # let cuDNN time its kernels to pick the fastest; null leaves it to Lightning
+    inference_mode: bool = True  # evaluate under `torch.inference_mode`, and not `torch.no_grad`
+    detect_anomaly: bool = False  # have autograd find the operation that gave a NaN, which is slow
+    profiler: Literal["simple", "advanced", "pytorch"] | None = None  # the Lightning profiler to run, if any
+    num_sanity_val_steps: Literal[0] = 0  # always 0: the inputs are checked before training instead
+    log_every_n_steps: PositiveInt = 50  # task steps between rows of the log
+    enable_progress_bar: bool = True  # show a progress bar in training
+    enable_model_summary: bool = False  # turn on Lightning's summary of the model's layers
 
     @model_validator(mode="before")
     @classmethod

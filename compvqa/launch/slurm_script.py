@@ -26,19 +26,20 @@ Line = Annotated[Text, AfterValidator(_one_line)]
 
 
 class ClusterSettings(Settings):
-    partition: Line | None = None
-    account: Line | None = None
-    qos: Line | None = None
-    constraint: Line | None = None
-    hours: float = 24  # of one job; a run that needs longer is requeued
-    cpus_per_task: PositiveInt = 8  # a task is one rank
-    memory: Line | None = None  # per node, as in 64G
-    gpu_type: Line | None = None
-    warning_seconds: PositiveInt = 300  # before the time limit; a validation and a checkpoint must fit
-    max_requeues: NonNegativeInt = 100
+    partition: Line | None = None  # the SLURM partition to submit to (`--partition`)
+    account: Line | None = None  # the account to charge (`--account`)
+    qos: Line | None = None  # the quality of service (`--qos`)
+    constraint: Line | None = None  # the features that the nodes must have (`--constraint`)
+    hours: float = 24  # the time limit of one job, at least a minute; a run that needs longer is requeued
+    cpus_per_task: PositiveInt = 8  # CPU cores for each rank
+    memory: Line | None = None  # memory per node, such as `64G`
+    gpu_type: Line | None = None  # the kind of GPU to ask for in `--gres`, such as `a100`; null for any
+    # How long before the time limit the job is told to save and stop; a validation and a checkpoint must fit in it.
+    warning_seconds: PositiveInt = 300
+    max_requeues: NonNegativeInt = 100  # how often a job may requeue itself
     offline: bool = True  # keep the Hugging Face libraries off the network in the job
-    sbatch: dict[str, Line | bool] = {}  # further options, without their dashes
-    env: dict[str, Line] = {}
+    sbatch: dict[str, Line | bool] = {}  # further sbatch options, by long name without the dashes; `true` gives a flag
+    env: dict[str, Line] = {}  # environment variables to export in the job
     setup: list[str] = []  # shell lines that run first, such as `module load cuda`
 
     @field_validator("hours")

@@ -27,18 +27,23 @@ _RESULTS = ("config.yaml", "metrics.json", "predictions/*", "records/*", "checkp
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    """The folder of one run. To read a run, use `finished`, `metrics` and `experiment`; training uses the rest."""
+
+    path: Path  # the folder, which need not exist yet
 
     @property
     def checkpoints(self) -> Path:
+        """The folder of the checkpoints."""
         return self.path / "checkpoints"
 
     @property
     def last(self) -> Path:
+        """The checkpoint that the run resumes from."""
         return self.checkpoints / "last.ckpt"
 
     @property
     def exists(self) -> bool:
+        """Whether a run has begun here."""
         return (self.path / "run.json").exists()
 
     def manifest(self) -> dict[str, Any]:
@@ -50,20 +55,25 @@ class RunFolder:
         return manifest
 
     def update(self, **facts: Any) -> None:
+        """Add these entries to `run.json`."""
         write_json(self.path / "run.json", {**self.manifest(), **facts})
 
     def experiment(self, overrides: tuple[str, ...] = ()) -> Experiment:
+        """The run's own settings, with any `key=value` overrides."""
         return load_experiment(self.path / "config.yaml", overrides)
 
     @property
     def finished(self) -> bool:
+        """Whether the run has ended and written its results."""
         return bool(self.manifest().get("finished")) and (self.path / "metrics.json").exists()
 
     def finished_at(self, steps: int) -> bool:
+        """Whether it is finished, and was planned for exactly this many task steps."""
         manifest = self.manifest()  # read once: the first rank may be rewriting it
         return bool(manifest.get("finished")) and manifest["steps"] == steps and (self.path / "metrics.json").exists()
 
     def metrics(self) -> dict[str, dict[str, Any]]:
+        """`metrics.json`: the scores, by split or benchmark."""
         return read_json(self.path / "metrics.json")
 
     @contextmanager
@@ -96,7 +106,7 @@ class RunFolder:
             )
 
     def check_inputs(self, fingerprints: Mapping[str, Any], steps: int, partial: bool = False) -> None:
-        """With `partial`, compare only the given fingerprints, as before mining."""
+        """Refuse to go on with other data or fewer steps. With `partial`, compare only the given fingerprints."""
         if self.last.exists():
             manifest = self.manifest()
             recorded = {key: value for key, value in manifest["data"].items() if not partial or key in fingerprints}

@@ -44,7 +44,9 @@ class Answered:
 
 
 class Benchmark(ExtraSplits):
-    """A `name` and `files` are enough for the accuracy on each split, in runs, `compvqa score` and reports.
+    """A further test of a trained model, with splits or figures of its own.
+
+    A `name` and `files` are enough for the accuracy on each split, in runs, `compvqa score` and reports.
 
     Attributes:
         figures: the keys of `score` that a run prints, beside `accuracy` and `count`.
@@ -111,13 +113,14 @@ class Benchmark(ExtraSplits):
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
-        """Those of its `compvqa score` command."""
+        """Add the arguments of its `compvqa score` command."""
         parser.add_argument("--data-set", required=True, metavar="NAME", help="whose reader and scorer apply")
         for name in ("--truth", "--predictions"):
             parser.add_argument(name, required=True, help="one for each split that it needs, in their order", **FILES)
 
     @classmethod
     def score_files(cls, options: Namespace) -> Scores:
+        """The figures for the files that `compvqa score` was given."""
         data = settings_for_scoring(options.data_set, [options.benchmark])
         benchmark, scorer = cls(data), scorer_of(data.data_set)
         splits = benchmark.splits()

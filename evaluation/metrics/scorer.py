@@ -17,11 +17,12 @@ FILES: dict[str, Any] = {**FILE, "nargs": "+"}
 
 
 class Scorer(ABC):
-    """Serves both training runs and `compvqa score`.
+    """Scores a data set's predictions, in training runs and in `compvqa score`.
 
     Attributes:
         figures: the keys of `score_split` that a run prints, beside `accuracy` and `count`.
         breakdowns: its keys with an accuracy per group that are logged.
+        data_set: the data set whose questions it scores.
     """
 
     figures: ClassVar[tuple[str, ...]] = ()
@@ -32,7 +33,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def score(self, question: Question, prediction: str) -> float:
-        """From 0 to 1."""
+        """The score of one prediction, from 0 to 1."""
 
     def score_split(self, questions: Iterable[Question], predictions: Mapping[str, str], split: str) -> dict[str, Any]:
         """A split's figures. `accuracy` must be the mean of `score`, in percent, since reports recompute it so."""
@@ -40,10 +41,11 @@ class Scorer(ABC):
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
-        """Those of its `compvqa score` command."""
+        """Add the arguments of its `compvqa score` command."""
         add_file_arguments(parser)
 
     def score_files(self, options: Namespace) -> dict[str, Any]:
+        """The figures for the files that `compvqa score` was given."""
         predictions = read_predictions(options.predictions)
         return self._mean(self.data_set.read_truth(options.truth), predictions, options.partial)
 

@@ -30,6 +30,8 @@ class Scored:
 
 
 class Column(NamedTuple):
+    """One column of a report for one run: its table's heading, its own name, and the per-question scores."""
+
     section: str
     name: str
     parts: list[Scored]  # the figure is the unweighted mean of their means
@@ -37,6 +39,8 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class FinishedRun:
+    """A run as a report reads it: its folder, its settings by full key, its `run.json` and its `metrics.json`."""
+
     path: Path
     name: str
     variant: str  # the name, and whatever tells the run from others of that name
@@ -69,17 +73,21 @@ class FinishedRun:
 
     @property
     def missing_benchmarks(self) -> list[str]:
+        """Its benchmarks whose classes cannot be imported here."""
         return [name for name, kind in self._loaded_benchmarks.items() if kind is None]
 
     @cached_property
     def columns(self) -> list[Column]:
+        """All that it adds to a report's tables."""
         return [column for name, scores in self.metrics.items() for column in self._columns(name, scores)]
 
     def log(self) -> list[dict[str, float]]:
+        """The rows of `log.jsonl`."""
         path = self.path / "log.jsonl"
         return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
 
     def records(self, split: str) -> pa.Table:
+        """The split's per-question records."""
         path = self.path / "records" / f"{split}.parquet"
         try:
             return pq.read_table(path)
@@ -87,6 +95,7 @@ class FinishedRun:
             raise UserError(f"Cannot read {path} ({first_line(error)}). `compvqa eval` writes it again.") from error
 
     def accuracy(self, split: str) -> Scored:
+        """The per-question scores whose mean is the split's accuracy."""
         records = self.records(split)
         return scored(records.filter(records["balanced"]))
 

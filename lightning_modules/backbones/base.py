@@ -15,11 +15,11 @@ from compvqa.lightning_modules.backbones.common.word_vectors import WordBackbone
 
 class BaseSettings(WordSettings):
     type: str = "base"
-    width: PositiveInt = 512
-    heads: PositiveInt = 8
-    feed_forward: PositiveInt = 2048
-    layers: int = Field(6, ge=2)  # with one, no word's state would depend on the image
-    dropout: float = Field(0.1, ge=0, lt=1)
+    width: PositiveInt = 512  # the width of the states; even, and a multiple of `heads`
+    heads: PositiveInt = 8  # attention heads per layer
+    feed_forward: PositiveInt = 2048  # the inner width of each feed-forward block
+    layers: int = Field(6, ge=2)  # transformer layers; with only one, Base's word states would not depend on the image
+    dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability
 
     @model_validator(mode="after")
     def _width_divides(self) -> "BaseSettings":

@@ -21,11 +21,11 @@ from compvqa.lightning_modules.backbones.common.word_vectors import WordBackbone
 class MacSettings(WordSettings):
     type: str = "mac"
     max_tokens: PositiveInt = 30
-    width: int = Field(512, gt=0, multiple_of=2)
-    steps: PositiveInt = 4
-    word_dropout: float = Field(0.2, ge=0, lt=1)
-    sentence_dropout: float = Field(0.08, ge=0, lt=1)
-    dropout: float = Field(0.15, ge=0, lt=1)  # in the memory, the read unit and the head
+    width: int = Field(512, gt=0, multiple_of=2)  # the width of the states
+    steps: PositiveInt = 4  # reasoning steps
+    word_dropout: float = Field(0.2, ge=0, lt=1)  # the dropout probability on the word embeddings
+    sentence_dropout: float = Field(0.08, ge=0, lt=1)  # the dropout probability on the question's summary vector
+    dropout: float = Field(0.15, ge=0, lt=1)  # the dropout probability in the memory, the read unit and the head
 
 
 class Cell(nn.Module):

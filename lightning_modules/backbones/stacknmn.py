@@ -15,13 +15,13 @@ from compvqa.lightning_modules.backbones.common.word_vectors import WordBackbone
 class StackNmnSettings(WordSettings):
     type: str = "stacknmn"
     max_tokens: PositiveInt = 30
-    train_words: bool = False  # as published, the word vectors are fixed
-    width: int = Field(512, gt=0, multiple_of=2)
-    steps: PositiveInt = 3  # the skills paper's; the original has 12
-    stack_depth: int = Field(6, ge=2)
-    pointer_temperature: PositiveFloat = 0.2
-    dropout: float = Field(0.15, ge=0, lt=1)
-    answer_bias: float = -8.0  # where every answer's logit starts
+    train_words: bool = False  # train the word embeddings; as published, they are fixed
+    width: int = Field(512, gt=0, multiple_of=2)  # the width of the states
+    steps: PositiveInt = 3  # reasoning steps; the default is the skills paper's, and the original model has 12
+    stack_depth: int = Field(6, ge=2)  # the attention maps that the stack holds
+    pointer_temperature: PositiveFloat = 0.2  # the temperature of the softmax that sharpens the stack pointer
+    dropout: float = Field(0.15, ge=0, lt=1)  # the dropout probability before the answer layer
+    answer_bias: float = -8.0  # the initial bias of every answer's logit
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -20,8 +20,9 @@ from compvqa.lightning_modules.backbones.lxmert.size import LxmertSize
 
 class XAttSettings(WordSettings):
     type: str = "xatt"
+    # The architecture, as in transformers' `LxmertConfig`; the defaults are LXMERT-base.
     size: LxmertSize = LxmertSize()
-    dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability
 
 
 class XAtt(WordBackbone):

@@ -22,16 +22,17 @@ _TOUCHING = 1e-5  # of the image's side: rounding must not part the cells of a g
 class XnmSettings(WordSettings):
     type: str = "xnm"
     max_tokens: PositiveInt = 30
-    width: int = Field(1024, gt=0, multiple_of=2)  # of the question, the controller and the head
-    node_width: PositiveInt = 512
-    edge_width: PositiveInt = 256
-    glimpses: PositiveInt = 2
-    steps: int = Field(3, ge=2)  # the last is always Describe
-    stack_depth: int = Field(4, ge=2)
-    pointer_temperature: PositiveFloat = 0.1
-    gumbel_noise: bool = True  # on the choice of modules, in training only
-    head_norm: Literal["batch", "layer"] = "batch"  # `layer` makes training independent of how a batch is split
-    dropout: float = Field(0.5, ge=0, lt=1)
+    width: int = Field(1024, gt=0, multiple_of=2)  # the width of the question, the controller and the head
+    node_width: PositiveInt = 512  # the width of a region's state in the scene graph
+    edge_width: PositiveInt = 256  # the width of the state of a pair of regions
+    glimpses: PositiveInt = 2  # attention maps in each entry of the stack
+    steps: int = Field(3, ge=2)  # reasoning steps; the last is always the Describe module
+    stack_depth: int = Field(4, ge=2)  # the entries that the stack holds
+    pointer_temperature: PositiveFloat = 0.1  # the temperature of the softmax that sharpens the stack pointer
+    gumbel_noise: bool = True  # add Gumbel noise to the choice of modules, in training only
+    # The answer head's normalisation; `layer` makes training independent of how a batch is split.
+    head_norm: Literal["batch", "layer"] = "batch"
+    dropout: float = Field(0.5, ge=0, lt=1)  # the dropout probability
 
 
 def agreement(first: Tensor, second: Tensor) -> Tensor:

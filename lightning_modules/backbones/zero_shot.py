@@ -26,15 +26,16 @@ _BATCHES_PER_SHARD = 4
 
 class ZeroShotSettings(BackboneSettings):
     type: str = "zero_shot"
-    pretrained: None = None
-    # The model's own processor prepares the photos; this only asks for them.
+    pretrained: None = None  # not used: `model` names the weights
+    # Leave this as it is: it only asks for photos, which the model's own processor prepares.
     pixels: PixelGrid = Field(PixelGrid(height=1, width=1, patch=1), exclude=True)
-    model: Text = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model: Text = "HuggingFaceTB/SmolVLM-256M-Instruct"  # an image-text-to-text model, by hub name or folder
+    # What the model is asked; it must hold `{question}`.
     prompt: str = "{question}\nAnswer with a single word or phrase."
-    processor: dict[str, Any] = {}  # options of its processor, such as do_image_splitting
-    max_new_tokens: PositiveInt = 12
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    batch_size: PositiveInt = 8
+    processor: dict[str, Any] = {}  # options for the model's processor, such as `do_image_splitting`
+    max_new_tokens: PositiveInt = 12  # the most tokens in a reply
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # the type that the weights are loaded in
+    batch_size: PositiveInt = 8  # questions asked at a time
 
     @field_validator("prompt")
     @classmethod

@@ -23,10 +23,11 @@ Encode = Callable[[list[Image]], np.ndarray]
 
 
 class ImageEncoderSettings(Settings):
+    # What loads the model; `mean_features` averages the region features, and needs no model and no photos.
     library: ImageLibrary = "open_clip"
-    model: Text = "ViT-B-32-quickgelu"
-    weights: Text = "openai"  # open_clip only: a tag or a file
-    batch_size: PositiveInt = 64
+    model: Text = "ViT-B-32-quickgelu"  # the model's name in that library, or its folder
+    weights: Text = "openai"  # for `open_clip` only: the tag or file of the pre-trained weights
+    batch_size: PositiveInt = 64  # photos encoded at a time
 
     @property
     def label(self) -> str:

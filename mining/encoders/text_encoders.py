@@ -24,9 +24,11 @@ _BAG_WIDTH = 512
 
 
 class TextEncoderSettings(Settings):
+    # What encodes the texts; `bag_of_words` needs no model.
     library: Literal["transformers", "bag_of_words"] = "transformers"
-    model: Text = "google-bert/bert-base-uncased"  # its last layer, averaged over the tokens
-    batch_size: PositiveInt = 128
+    # A hub name or a folder; a text's vector is the model's last layer, averaged over the tokens.
+    model: Text = "google-bert/bert-base-uncased"
+    batch_size: PositiveInt = 128  # texts encoded at a time
 
     @property
     def label(self) -> str:

@@ -33,13 +33,16 @@ class ContextEncoderSettings(ImageEncoderSettings):
 
 
 class CccSettings(MiningSettings):
+    # How references are chosen: by the paper's `ccc` rule, at `random` as a control, or from the `authors`' files.
     selection: Literal["ccc", "random", "authors"] = "ccc"
-    positive_beta: Beta = 0.6
+    positive_beta: Beta = 0.6  # the weight of the text's similarity in choosing positives; the image's has the rest
+    # As `positive_beta`, for each of the two sets of negatives.
     negative_betas: list[Beta] = Field([0.7, 0.3], min_length=2, max_length=2)
-    positives: PositiveInt = 20  # N+
-    negatives: int = Field(40, ge=2, multiple_of=2)  # N-, half from each beta
-    text_encoder: TextEncoderSettings = TextEncoderSettings()
-    image_encoder: ContextEncoderSettings = ContextEncoderSettings()
+    positives: PositiveInt = 20  # positive references kept for each mention (the paper's N+)
+    # Negative references kept for each mention (the paper's N-), half for each of `negative_betas`.
+    negatives: int = Field(40, ge=2, multiple_of=2)
+    text_encoder: TextEncoderSettings = TextEncoderSettings()  # encodes each question with its concept masked
+    image_encoder: ContextEncoderSettings = ContextEncoderSettings()  # encodes each training image
 
 
 class CccReferences(MiningStep):

@@ -32,11 +32,14 @@ Found = tuple[int, int, bool, list[tuple[int, int]]]  # row, concept, present, s
 
 
 class ConceptSettings(MiningSettings):
+    # Where the concepts come from: the nouns that `spacy` finds in the training questions, a `file`, or the `authors`'
+    # labels.
     source: Literal["spacy", "file", "authors"] = "spacy"
-    model: Text = DEFAULT_MODEL
-    size: PositiveInt = 400  # the commonest nouns, before the ungroundable ones go
-    exclude: list[str] = []  # beside the built-in ungroundable nouns
-    file: Text = "concepts.txt"  # one concept per line
+    model: Text = DEFAULT_MODEL  # for `spacy` only: the pipeline that tags nouns
+    # For `spacy` only: how many of the commonest nouns to take, before the ungroundable ones are removed.
+    size: PositiveInt = 400
+    exclude: list[str] = []  # for `spacy` only: nouns to remove, beside the built-in ungroundable ones
+    file: Text = "concepts.txt"  # for `file` only: a text file with one concept per line
 
 
 class Concepts(MiningStep):

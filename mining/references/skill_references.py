@@ -24,10 +24,11 @@ _SHARD_SIZE = 16_384
 
 
 class SkillReferenceSettings(MiningSettings):
+    # How references are chosen: the `nearest` questions once concepts are masked, or from the `authors`' files.
     selection: Literal["nearest", "authors"] = "nearest"
-    positives: PositiveInt = 200
-    negatives: PositiveInt = 200
-    text_encoder: TextEncoderSettings = TextEncoderSettings()
+    positives: PositiveInt = 200  # the nearest questions kept as positive references for each question
+    negatives: PositiveInt = 200  # random other questions kept as negative references for each question
+    text_encoder: TextEncoderSettings = TextEncoderSettings()  # encodes each question with its concepts masked
 
 
 class SkillReferences(MiningStep):

@@ -15,8 +15,8 @@ from compvqa.sources.errors import UserError
 
 
 class ImageSupportSettings(MiningSettings):
-    encoder: ImageEncoderSettings = ImageEncoderSettings()
-    size: PositiveInt = 128  # M_v
+    encoder: ImageEncoderSettings = ImageEncoderSettings()  # encodes each training image, to find the most similar ones
+    size: PositiveInt = 128  # the images in each support set (the paper's M_v)
 
 
 class ImageSupports(MiningStep):

@@ -21,8 +21,9 @@ _FOREIGN = re.compile(r"""[^A-Za-z0-9\s,.;:?!'"()\u2019&%$/-]""")
 
 
 class FilterSettings(Settings):
-    length_ratio: float = Field(1.5, ge=1)  # of the longer word count to the shorter
-    length_slack: NonNegativeInt = 2  # a difference of this many words always passes
+    # Drop a paraphrase if it or its original has more than this many times the other's words.
+    length_ratio: float = Field(1.5, ge=1)
+    length_slack: NonNegativeInt = 2  # a difference of up to this many words always passes
 
 
 class _Traits(NamedTuple):

@@ -23,12 +23,15 @@ from compvqa.sources.settings import Text
 
 
 class QuestionSupportSettings(MiningSettings):
+    # Where paraphrases come from: back-translation by the `translator`, or a `file`.
     source: Literal["translator", "file"] = "translator"
+    # The model that translates questions into other languages and back.
     translator: TranslatorSettings = TranslatorSettings()
-    file: Text = "paraphrases.jsonl"
-    max_missing: float = Field(0.1, ge=0, le=1)  # the share of questions that the file may lack
-    size: PositiveInt = 24  # M_q
-    filters: FilterSettings = FilterSettings()
+    file: Text = "paraphrases.jsonl"  # for `file` only: JSON lines, each with a `question` and its `paraphrases`
+    # The fraction of distinct training questions that the file may lack; these support only themselves.
+    max_missing: float = Field(0.1, ge=0, le=1)
+    size: PositiveInt = 24  # the paraphrases in each support set (the paper's M_q); a smaller set is filled with copies
+    filters: FilterSettings = FilterSettings()  # the thresholds for dropping bad paraphrases
 
 
 class QuestionSupports(MiningStep):

@@ -25,16 +25,20 @@ _MBART_LANGUAGES = """
 
 
 class TranslatorSettings(Settings):
-    model: Text = "facebook/mbart-large-50-many-to-many-mmt"
-    english: str = "en_XX"
+    model: Text = "facebook/mbart-large-50-many-to-many-mmt"  # a sequence-to-sequence model, by hub name or folder
+    english: str = "en_XX"  # the model's code for English, or its name in `prompt`
+    # The languages to translate through; each gives one paraphrase.
     languages: list[str] = Field(_MBART_LANGUAGES.split(), min_length=1)
-    prompt: str | None = None  # for models without language codes, with {source}, {target} and {text}
+    # For a model without language codes: its input, which must hold `{text}` and may hold `{source}` and `{target}`.
+    prompt: str | None = None
+    # The library that runs the model; `ctranslate2` needs the `translate` extra.
     engine: Literal["transformers", "ctranslate2"] = "transformers"
-    quantisation: Literal["int8", "float16", "float32"] = "int8"  # for ctranslate2
-    beams: PositiveInt = 5
-    max_tokens: PositiveInt = 64
-    batch_size: PositiveInt = 64
-    shard_size: PositiveInt = 1024  # questions
+    # For `ctranslate2` only: the type that the weights are converted to.
+    quantisation: Literal["int8", "float16", "float32"] = "int8"
+    beams: PositiveInt = 5  # the width of the beam search
+    max_tokens: PositiveInt = 64  # the most tokens in a translation
+    batch_size: PositiveInt = 64  # texts translated at a time
+    shard_size: PositiveInt = 1024  # questions per shard; finished shards survive an interruption
 
     @model_validator(mode="after")
     def _prompt_has_text(self) -> "TranslatorSettings":

@@ -114,6 +114,7 @@ def _selection_rows(benchmarks: list[ExtraSplits], tables: Mapping[str, Question
 def held_out_rows(
     settings: CorpusSettings, rule: HoldOutRule, files: list[Path], table: QuestionTable, test: bool
 ) -> np.ndarray:
+    """The rows of `table` that a hold-out's rule matches: those of `novel` if `test`, else those to unlabel."""
     return settings.data_set.held_out_rows(rule, files, table, test)
 
 

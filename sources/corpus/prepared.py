@@ -21,8 +21,9 @@ class Corpus:
     """Prepared data. `open_corpus` works out every field, so this knows no data set and no benchmark.
 
     Attributes:
-        files, tables: each split's source files and questions.
-        store: the images' features.
+        files: each split's source files.
+        tables: each split's questions.
+        store: the feature store.
         answers: the answer list, in the order of a classifier's outputs.
         store_rows: per split, the store row of each of its table's `image_ids`.
         redrawn: the features of photos that a benchmark altered. `own_stores` has them too.
@@ -32,14 +33,14 @@ class Corpus:
         benchmarks: the name of each one to score, with a digest of what it reads beside questions, if anything.
     """
 
-    settings: CorpusSettings
-    root: Path
+    settings: CorpusSettings  # the settings under `data`
+    root: Path  # the data root
     files: dict[str, list[Path]]
     tables: dict[str, QuestionTable]
     store: VisualStore
     answers: list[str]
     store_rows: dict[str, np.ndarray]
-    holdout: HoldOut | None
+    holdout: HoldOut | None  # the rows that lose their answers and the rows of `novel`, if `data.holdout` is set
     redrawn: VisualStore | None = None
     awaiting_features: Sequence[str] = ()
     own_stores: Mapping[str, VisualStore] = field(default_factory=dict)
@@ -47,21 +48,26 @@ class Corpus:
     benchmarks: Mapping[str, str | None] = field(default_factory=dict)
 
     def store_of(self, split: str) -> VisualStore:
+        """The feature store with this split's images."""
         return self.own_stores.get(split, self.store)
 
     @property
     def train(self) -> QuestionTable:
+        """The table of the training split."""
         return self.tables[self.settings.train]
 
     @property
     def labelled_rows(self) -> np.ndarray:
+        """The rows of the training table that no hold-out has taken the answers from."""
         rows = np.arange(len(self.train))
         return np.setdiff1d(rows, self.holdout.train_rows) if self.holdout else rows
 
     def photos(self) -> Photos:
+        """Finds the photo files, by image id."""
         return find_photos(self.settings, self.root, self.files)
 
     def fingerprints(self) -> dict[str, Any]:
+        """Digests of the questions, features and answers, by which a run notices that its data has changed."""
         questions = {f"questions.{split}": table.artefact.fingerprint for split, table in self.tables.items()}
         features = {
             f"features.{split}": self.store_of(split).fingerprint(rows) for split, rows in self.store_rows.items()

@@ -18,30 +18,36 @@ from compvqa.sources.vision.features import FeatureSettings
 
 
 class GroundingSettings(Settings):
-    boxes: dict[str, Text] = {}  # per split: scene graphs or COCO instances, in place of the official names
+    # Each split's file of object boxes (scene graphs or COCO instances), in place of the official names.
+    boxes: dict[str, Text] = {}
     k: list[PositiveInt] = [1, 5]  # the ranks at which recall is reported
-    max_cases: NonNegativeInt = 2000  # 0 turns grounding recall off
+    max_cases: NonNegativeInt = 2000  # the most mentions sampled from each split; 0 turns grounding recall off
 
 
 class CorpusSettings(Settings):
     model_config = ConfigDict(extra="allow")  # the plug-ins' keys, which `_with_plugin_settings` checks
 
-    name: str  # a built-in data set or an import path
-    root: Text | None = None  # default: data/<name>, or for a table the working folder
+    name: str  # the name of a built-in data set, or the import path of your own class
+    root: Text | None = None  # the data root; null for `data/<name>`, or for `table` the working folder
     train: str = "train"  # the split to train on
-    evaluate: list[str] = ["val"]  # the splits to report
+    evaluate: list[str] = ["val"]  # the splits to report; listing `val` also turns on validation during training
     benchmarks: list[str] = stored_if_set([], "import paths of your own benchmarks")
-    set_aside: float = Field(0.0, ge=0, lt=1)  # take this share of the training images out, and call them val
-    photo_tables: list[Text] = []  # tables of `id` and embedded `image`, as on the Hugging Face hub
-    files: dict[str, list[Text]] = {}  # per split, in place of the official names
-    holdout: str | None = None  # SKILL:CONCEPT+CONCEPT, or CONCEPT
-    concept_groups: dict[str, list[str]] = {}  # beside the paper's four
-    answers: AnswerSettings = AnswerSettings()
-    features: FeatureSettings = FeatureSettings()
-    grounding: GroundingSettings = GroundingSettings()
+    # Take this fraction of the training images out of training, and use their questions as val.
+    set_aside: float = Field(0.0, ge=0, lt=1)
+    # Tables with an `id` and an embedded `image` to read photos from, as on the Hugging Face hub.
+    photo_tables: list[Text] = []
+    # The question files of each split, in place of the official names; one file needs no list.
+    files: dict[str, list[Text]] = {}
+    # The training questions that lose their answers: `SKILL:CONCEPT+CONCEPT`, or concepts alone.
+    holdout: str | None = None
+    concept_groups: dict[str, list[str]] = {}  # named groups of concepts for `holdout`, beside the skills paper's four
+    answers: AnswerSettings = AnswerSettings()  # the answer list
+    features: FeatureSettings = FeatureSettings()  # the images' region features
+    grounding: GroundingSettings = GroundingSettings()  # how grounding recall is measured
 
     @classmethod
     def known_fields(cls) -> dict[str, FieldInfo]:
+        """The keys that this block accepts, with those of the built-in data sets and benchmarks."""
         return cls.model_fields | _settings_of(_plugin_classes([], [])).model_fields
 
     @field_validator("name", "benchmarks")
@@ -75,22 +81,25 @@ class CorpusSettings(Settings):
         return self
 
     def plugin_classes(self) -> list[type[DataPlugin]]:
-        """The built-in ones, and the user's that these settings name."""
+        """The built-in data sets and benchmarks, and the user's that these settings name."""
         return _plugin_classes([self.name], self.benchmarks)
 
     @property
     def data_set(self) -> DataSet:
+        """The data set that `name` chooses."""
         return data_set_class(self.name)(self)
 
     @property
     def stand_in(self) -> StandIn | None:
+        """The generated data that is read in its place, if any."""
         return next((each for path in STAND_INS.values() if (each := imported(path)(self)).active), None)
 
     def known_benchmarks(self) -> list[ExtraSplits]:
-        """Those that exist for the data set, whether or not they are switched on."""
+        """The benchmarks that exist for the data set, whether or not they are switched on."""
         return [each for kind in benchmark_classes(self.benchmarks) if (each := kind(self)).applies]
 
     def active_benchmarks(self) -> list[ExtraSplits]:
+        """The benchmarks that are switched on."""
         return [each for each in self.known_benchmarks() if each.active]
 
     def benchmark_of(self, split: str) -> ExtraSplits | None:
@@ -104,17 +113,21 @@ class CorpusSettings(Settings):
 
     @property
     def evaluation_splits(self) -> list[str]:
+        """The splits in `evaluate`, then those of the active benchmarks."""
         return list(dict.fromkeys(self.evaluate + [s for each in self.active_benchmarks() for s in each.splits()]))
 
     @property
     def scoring_rule(self) -> Any:
+        """Which form of the data set's scorer applies."""
         return self.data_set.scoring_rule
 
     @property
     def holdout_rule(self) -> HoldOutRule | None:
+        """`holdout`, parsed."""
         return self.parse_holdout(self.holdout) if self.holdout else None
 
     def parse_holdout(self, name: str) -> HoldOutRule:
+        """Parse a hold-out's name, with these settings' concept groups."""
         return HoldOutRule.parse(name, self.concept_groups, any_skill=self.data_set.has_concept_labels)
 
 

@@ -27,18 +27,19 @@ class Archive:
     """A published file, usually a zip.
 
     Attributes:
-        part: questions, features or photos.
+        part: `questions`, `features` or `photos`.
         gives: a file or folder whose presence shows that the user already has the content.
         growth: unpacked size over packed size, estimated; 0 for an archive that is read as it is.
     """
 
-    url: str
+    url: str  # where it is downloaded from
     part: str
     gives: str
     growth: float = 0
 
     @property
     def name(self) -> str:
+        """The file's name."""
         return self.url.rpartition("/")[2]
 
 

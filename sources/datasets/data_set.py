@@ -64,11 +64,13 @@ class DataSet(DataPlugin, ABC):
 
     @property
     def root(self) -> Path:
+        """The data root."""
         if self.data.stand_in:
             return self.data.stand_in.root()
         return Path(self.data.root).expanduser() if self.data.root else self.default_root()
 
     def default_root(self) -> Path:
+        """The data root where `data.root` is not set."""
         return Path("data", self.data.name)
 
     def remedy(self) -> str:
@@ -76,6 +78,7 @@ class DataSet(DataPlugin, ABC):
         return download_remedy(self.data.name, self.root)
 
     def alternatives(self, split: str) -> Alternatives:
+        """The ways to supply a split, best first; each is a list of file names that must all be there."""
         if split not in self.splits:
             raise UserError(
                 f"Unknown split '{split}'. {suggestion(split, self.splits)} "
@@ -92,6 +95,7 @@ class DataSet(DataPlugin, ABC):
         return [locate(name, self.root, key)]
 
     def extra_training_files(self) -> Found:
+        """Question files to train on beside the training split's own."""
         return Found([])
 
     def borrowed_photos(self, training_files: Sequence[Path]) -> dict[str, str]:
@@ -99,6 +103,7 @@ class DataSet(DataPlugin, ABC):
         return {}
 
     def open_table(self, split: str, paths: Sequence[Path]) -> QuestionTable:
+        """The split's table, converted with `read` unless the cache has it."""
         return self._converted(paths, self.read)
 
     def photo_folders(self, files: Mapping[str, list[Path]]) -> list[Path]:
@@ -115,6 +120,7 @@ class DataSet(DataPlugin, ABC):
         return False
 
     def held_out_rows(self, rule: HoldOutRule, files: Sequence[Path], table: QuestionTable, test: bool) -> np.ndarray:
+        """The rows that a hold-out's rule matches: those of `novel` if `test`, else those to unlabel."""
         return rows_by_rule(rule, table, check_answers=test)
 
     @property

@@ -41,6 +41,7 @@ class ExtraSplits(DataPlugin):
 
     @property
     def active(self) -> bool:
+        """Whether it is on: always, unless it has a setting of its own name, which then decides."""
         return bool(getattr(self.settings, self.name, True))
 
     @property
@@ -53,6 +54,7 @@ class ExtraSplits(DataPlugin):
         return Path(named).expanduser()
 
     def check(self) -> None:
+        """Raise ValueError if its settings do not fit the others, as when it is on for the wrong data set."""
         if self.active and not self.applies:
             raise ValueError(f"the benchmark {self.name} does not exist for data.name={self.data.name}")
 
@@ -71,10 +73,11 @@ class ExtraSplits(DataPlugin):
         return {self.name: self.applies and self.is_present()}
 
     def is_present(self) -> bool:
-        """Half a benchmark counts, so that the missing half is reported."""
+        """Whether any of its splits has files. Half a benchmark counts, so that the missing half is reported."""
         return any(map(self.has_split, self.files))
 
     def has_split(self, split: str) -> bool:
+        """Whether this split's files are there, or are named in `data.files`."""
         return split in self.data.files or bool(find_split(split, self.alternatives(split) or [], self.root).paths)
 
     def other_files(self) -> list[Path]:
@@ -82,6 +85,7 @@ class ExtraSplits(DataPlugin):
         return []
 
     def open_table(self, split: str, paths: Sequence[Path]) -> QuestionTable:
+        """The split's table, converted with its own `read` or else by the data set."""
         return self._converted(paths, self.read) if self.read else self.data.data_set.open_table(split, paths)
 
     def kept_from_selection(self, tables: Mapping[str, QuestionTable]) -> set[str]:

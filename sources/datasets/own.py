@@ -27,10 +27,10 @@ _USUAL_NAMES = {
 class ColumnSettings(Settings):
     """Each role's column, where it does not have one of the usual names."""
 
-    image: Text | None = None  # a path, an id, or an embedded picture
-    question: Text | None = None
-    answer: Text | None = None  # one answer, or a list of several annotators'
-    id: Text | None = None
+    image: Text | None = None  # the column with a photo's path, an image id or an embedded picture
+    question: Text | None = None  # the column with the question's text
+    answer: Text | None = None  # the column with one answer, or with a list of several annotators' answers
+    id: Text | None = None  # the column with the question's id; without one, the rows are numbered
 
     def names(self) -> dict[str, tuple[str, ...]]:
         return {role: (name,) if name else _USUAL_NAMES[role] for role, name in self.model_dump().items()}
@@ -68,7 +68,7 @@ def _listed(cell: Any) -> Any:
 
 
 class OwnTableSettings(VqaStyleSettings):
-    columns: ColumnSettings = ColumnSettings()
+    columns: ColumnSettings = ColumnSettings()  # your table's column names, where they are not the usual ones
 
 
 class OwnTables(VqaStyle):

@@ -114,7 +114,8 @@ def write_vqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
 
 
 class VqaStyleSettings(Settings):
-    vqa_rule: Rule | None = None  # how VQA accuracy normalises; default: legacy with the authors' labels, else official
+    # How VQA accuracy normalises answers; null for `legacy` with `author_labels`, and otherwise `official`.
+    vqa_rule: Rule | None = None
 
 
 class VqaStyle(DataSet):

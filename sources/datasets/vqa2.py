@@ -45,7 +45,8 @@ def _coco_features(extractor: str, pattern: str) -> PublishedFeatures:
 
 class Vqa2Settings(VqaStyleSettings):
     visual_genome: bool = False  # also train on MCAN's Visual Genome questions
-    author_labels: bool = False  # read the skills paper's sc and scr files, whose labels decide the hold-out
+    # Read the skills paper's released `sc` and `scr` files, whose skill and concept labels then decide the hold-out.
+    author_labels: bool = False
 
 
 class Vqa2(VqaStyle):

@@ -16,10 +16,12 @@ from compvqa.sources.settings import Settings, Text
 
 
 class AnswerSettings(Settings):
-    file: Text | None = None  # a JSON list, by path or URL; without one, the answers are counted
-    digest: Text | None = None  # what `answers_digest` must give for that file
+    # A JSON list of answers in order, by path or URL; null builds the list by counting answers.
+    file: Text | None = None
+    digest: Text | None = None  # if set, a file whose answers have another digest is refused
+    # Without a file: the splits whose answers are counted; `[train]` stands for `data.train`.
     splits: list[str] = ["train"]
-    min_count: PositiveInt = 1
+    min_count: PositiveInt = 1  # without a file: how often an answer must occur to be in the list
 
 
 def answers_digest(answers: Sequence[str]) -> str:

@@ -13,28 +13,29 @@ _COCO_NAME = re.compile(r"COCO_[a-z]+\d{4}_0*(\d+)")
 class Question:
     """A question with whatever labels its source gives; absent ones are None or empty."""
 
-    id: str
-    image_id: str
-    text: str
+    id: str  # unique within its split
+    image_id: str  # the image's id in the feature store, or among the photos
+    text: str  # the question as asked
     answers: list[str] = field(default_factory=list)  # as annotated: one for GQA, ten for VQA
-    targets: list[str] = field(default_factory=list)  # what training rewards, with these scores
-    target_scores: list[float] = field(default_factory=list)
-    main_answer: str | None = None  # what an answer vocabulary counts
+    targets: list[str] = field(default_factory=list)  # the answers that training rewards
+    target_scores: list[float] = field(default_factory=list)  # the score of each of `targets`, in 0..1
+    main_answer: str | None = None  # the one answer that the answer list counts; None for an unlabelled question
 
-    balanced: bool = True
-    group: str | None = None
-    structural: str | None = None
-    semantic: str | None = None
-    detailed: str | None = None
-    steps: int | None = None
-    entailed: list[str] | None = None
-    pointer_words: list[str] = field(default_factory=list)  # "3" or "5:7", for each of `pointer_objects`
-    pointer_objects: list[str] = field(default_factory=list)
-    answer_objects: list[str] = field(default_factory=list)
+    balanced: bool = True  # GQA's `isBalanced`; accuracy counts only these
+    group: str | None = None  # GQA's global group
+    structural: str | None = None  # GQA's structural type
+    semantic: str | None = None  # GQA's semantic type
+    detailed: str | None = None  # GQA's detailed type
+    steps: int | None = None  # the reasoning steps in GQA's program
+    entailed: list[str] | None = None  # the ids of the questions that it entails, in GQA
+    # The words that name each of `pointer_objects`, as "3" or "5:7".
+    pointer_words: list[str] = field(default_factory=list)
+    pointer_objects: list[str] = field(default_factory=list)  # the ids of the scene-graph objects that it names
+    answer_objects: list[str] = field(default_factory=list)  # the ids of those that its full answer names
 
-    question_type: str | None = None
-    answer_type: str | None = None
-    rephrasing_of: str | None = None
+    question_type: str | None = None  # VQA's question type
+    answer_type: str | None = None  # VQA's answer type
+    rephrasing_of: str | None = None  # in VQA-Rephrasings, the id of the original question
 
 
 def text_field(record: dict[str, Any], place: str, *names: str) -> str:

@@ -32,7 +32,16 @@ Reader = Callable[[Sequence[Path]], Iterable[Question]]
 
 
 class QuestionTable:
-    """Rows are read from the mapped file on demand, so loader workers hold no copy of them."""
+    """One split's questions, with a column for each field of `Question`.
+
+    Rows are read from the mapped file on demand, so loader workers hold no copy of them.
+
+    Attributes:
+        artefact: its entry in the cache.
+        dataset: the same rows as a Hugging Face `Dataset`.
+        image_ids: the distinct image ids, in order of first use.
+        image_numbers: each row's index into `image_ids`.
+    """
 
     def __init__(self, artefact: Artefact) -> None:
         from datasets import Dataset
@@ -47,20 +56,25 @@ class QuestionTable:
         return QuestionTable, (self.artefact,)
 
     def __len__(self) -> int:
+        """The number of questions."""
         return len(self.image_numbers)
 
     def column(self, name: str) -> pa.ChunkedArray:
+        """One field of every row, as an Arrow array."""
         return self._columns[name]
 
     def values(self, name: str, rows: Iterable[int]) -> list[Any]:
+        """One field of these rows."""
         column = self._columns[name]
         return [column[int(row)].as_py() for row in rows]
 
     def stream(self, name: str) -> Iterator[Any]:
+        """One field of every row in turn."""
         for chunk in self._columns[name].chunks:
             yield from chunk.to_pylist()
 
     def questions(self) -> Iterator[Question]:
+        """Every row in turn."""
         for values in zip(*(self.stream(name) for name in SCHEMA.names), strict=True):
             yield Question(*values)
 

@@ -19,24 +19,30 @@ from compvqa.sources.vision.store import VisualStore, build_store_part
 
 
 class ExtractorSettings(Settings):
-    library: Literal["timm", "transformers"] = "timm"  # a grid of cells, or a detector's objects
-    model: Text = "resnet101.tv_in1k"
-    grid: PositiveInt = 7
-    threshold: float = Field(0.2, ge=0, le=1)  # of a detection's confidence
-    min_regions: PositiveInt = 10
-    max_regions: PositiveInt = 100
-    batch_size: PositiveInt = 32
+    # `timm` gives a grid of cells, and `transformers` a detector's objects.
+    library: Literal["timm", "transformers"] = "timm"
+    model: Text = "resnet101.tv_in1k"  # the model's name in that library, or its folder
+    grid: PositiveInt = 7  # for `timm` only: cells along each side of the grid
+    threshold: float = Field(0.2, ge=0, le=1)  # for a detector only: the confidence that an object needs
+    min_regions: PositiveInt = 10  # for a detector only: the fewest objects kept per photo, even below the threshold
+    max_regions: PositiveInt = 100  # for a detector only: the most objects kept per photo
+    batch_size: PositiveInt = 32  # photos read at a time; a detector still takes them one by one
 
 
 class FeatureSettings(Settings):
-    source: Literal["auto", "files", "photos"] = "auto"  # auto: photos only where there are no feature files
-    files: list[Text] = []  # without any, the published names are looked for
-    extractor: Text | None = None  # a name for what made files that are not the published ones
+    # Read feature `files`, or extract features from `photos`; `auto` extracts only if there are no feature files.
+    source: Literal["auto", "files", "photos"] = "auto"
+    files: list[Text] = []  # the feature files; if empty, the published names are looked for in the data root
+    # The name of what made the features: it chooses among several published sets in the data root, or labels your own
+    # files.
+    extractor: Text | None = None
+    # The colour order that the extractor read photos in; null for the published features' own, or else unknown.
     colour_order: Literal["BGR", "RGB"] | None = None
-    dtype: Literal["float32", "float16"] = "float32"
-    stage_to: Text | None = None  # a node-local folder, such as $TMPDIR, to copy the store to first
+    dtype: Literal["float32", "float16"] = "float32"  # the type in the feature store; `float16` halves its size
+    # A folder on the node's own disk, such as `$TMPDIR`, to copy the feature store to first.
+    stage_to: Text | None = None
     on_device: bool = False  # keep the training features in the memory of each GPU
-    from_photos: ExtractorSettings = ExtractorSettings()
+    from_photos: ExtractorSettings = ExtractorSettings()  # the model that extracts features from photos
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,8 @@ class PublishedFeatures:
         partly_covered: splits that need the files for any split beside their own.
     """
 
-    extractor: str
-    colour_order: str
+    extractor: str  # a name for what made them
+    colour_order: str  # `BGR` or `RGB`, as the extractor read the photos
     files: dict[str, tuple[str, ...]]
     partly_covered: tuple[str, ...] = ()
 

@@ -28,9 +28,9 @@ def cell_boxes(rows: int, columns: int) -> np.ndarray:
 class PixelGrid(Settings):
     """The whole photo is squashed to this size, bicubically. It is never cropped or flipped."""
 
-    height: PositiveInt
-    width: PositiveInt
-    patch: PositiveInt
+    height: PositiveInt  # in pixels; a multiple of `patch`
+    width: PositiveInt  # in pixels; a multiple of `patch`
+    patch: PositiveInt  # the side of a square patch, in pixels
 
     @model_validator(mode="after")
     def _whole_patches(self) -> "PixelGrid":

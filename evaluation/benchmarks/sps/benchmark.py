@@ -1,4 +1,4 @@
-"""The substitution pairs as a plug-in."""
+"""GQA-SPS and VQA-SPS v2: accuracy and consistency on substitution pairs."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping, Sequence

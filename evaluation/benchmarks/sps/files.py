@@ -25,10 +25,15 @@ PATTERNS: dict[str | None, Alternatives] = {  # by the data set's style
 
 
 class SpsSettings(Settings):
-    sps: list[str] | None = None  # substitution pairs to score; null: those of the paper's three that are there
-    sps_root: Text | None = None  # where their files are, if not in the root
-    sps_correct: SpsCorrect = "above_zero"  # what a soft VQA score must be to count as right in a pair
-    redrawn_features: list[Text] = []  # for both sides of the visual-entity pair, from the run's extractor
+    # The kinds of substitution pair to score, such as `word`, `visual_entity` and `referent`; null for those of the
+    # three whose files are there.
+    sps: list[str] | None = None
+    sps_root: Text | None = None  # the folder of the pairs' files; null for the data root
+    # When a side with a soft VQA score counts as right: `above_zero`, or only at `full` marks. With `soft`, a pair
+    # earns its lower score.
+    sps_correct: SpsCorrect = "above_zero"
+    # Feature files for both sides of the visual-entity pairs, made by the same extractor as the run's features.
+    redrawn_features: list[Text] = []
 
     @field_validator("sps")
     @classmethod

@@ -1,4 +1,4 @@
-"""BEiT-3 (Wang et al., 2023) with its VQA head, cut between its embeddings and its Multiway layers."""
+"""BEiT-3 (Wang et al., 2023) with its VQA head, split between its embeddings and its Multiway layers."""
 
 from collections import OrderedDict
 from pathlib import Path
@@ -32,11 +32,11 @@ _SPARE_EMBEDDINGS = 8  # the published table has 64,010 rows for 64,002 tokens
 class Beit3Size(Settings):
     """The defaults are BEiT3-base."""
 
-    width: PositiveInt = 768
-    heads: PositiveInt = 12
-    ffn_width: PositiveInt = 3072
-    layers: int = Field(12, ge=2)  # the word states come from the last but one
-    init_std: PositiveFloat = 0.02
+    width: PositiveInt = 768  # the width of the states; a multiple of `heads`
+    heads: PositiveInt = 12  # attention heads per layer
+    ffn_width: PositiveInt = 3072  # the inner width of each feed-forward block
+    layers: int = Field(12, ge=2)  # transformer layers; the word states come from the last but one
+    init_std: PositiveFloat = 0.02  # the standard deviation of the random initial weights
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> "Beit3Size":
@@ -48,14 +48,18 @@ class Beit3Size(Settings):
 class Beit3Settings(BackboneSettings):
     type: str = "beit3"
     pixels: PixelGrid = PixelGrid(height=480, width=480, patch=16)
-    mean: list[float] = Field([0.5, 0.5, 0.5], min_length=3, max_length=3)  # RGB, of values in 0..1
+    # The RGB means that photos are normalised with, for values in 0..1.
+    mean: list[float] = Field([0.5, 0.5, 0.5], min_length=3, max_length=3)
+    # The RGB standard deviations that photos are normalised with.
     std: list[PositiveFloat] = Field([0.5, 0.5, 0.5], min_length=3, max_length=3)
-    size: Beit3Size | None = None  # for random weights; pre-trained ones bring their own
-    # A path or URL that ends in .spm or .model; with random weights, also any BERT tokeniser.
+    size: Beit3Size | None = None  # the architecture, for random weights only; the defaults are BEiT3-base
+    # A SentencePiece model, by a path or URL that ends in .spm or .model; with random weights, also any BERT tokeniser.
     tokeniser: Text = "https://github.com/addf400/files/releases/download/beit3/beit3.spm"
-    max_tokens: int = Field(64, ge=3, le=_TEXT_POSITIONS)  # with <s> and </s>
-    drop_path: float = Field(0.1, ge=0, lt=1)  # in the last layer; it rises linearly from 0 in the first
-    head_lr_scale: PositiveFloat = 20.0
+    # Questions are cut to this many tokens, counting `<s>` and `</s>`.
+    max_tokens: int = Field(64, ge=3, le=_TEXT_POSITIONS)
+    # The stochastic-depth probability in the last layer; it rises linearly from 0 in the first.
+    drop_path: float = Field(0.1, ge=0, lt=1)
+    head_lr_scale: PositiveFloat = 20.0  # multiplies the learning rate of the answer head
 
     @property
     def uses_sentencepiece(self) -> bool:

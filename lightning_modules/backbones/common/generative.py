@@ -25,10 +25,12 @@ _UNDECAYED = ("bias", "LayerNorm.weight")  # both recipes go by name, so T5's an
 
 
 class GenerativeSettings(BackboneSettings):
-    tokeniser: Text | None  # a hub name, a folder or a vocab.txt; null for the words of the training questions
-    beams: PositiveInt = 5
-    max_answer_tokens: PositiveInt  # with the end token
-    answers_per_question: PositiveInt | None = None  # the best-scored ones are trained on; null for all
+    # A hub name, a saved folder or a vocab.txt; null builds one from the words of the training data.
+    tokeniser: Text | None
+    beams: PositiveInt = 5  # the width of the beam search for an answer
+    max_answer_tokens: PositiveInt  # the most tokens in an answer, counting the end token
+    # Train on at most this many of a question's answers, the best-scored first; null for all.
+    answers_per_question: PositiveInt | None = None
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,13 @@ from compvqa.sources.settings import Text
 
 
 class WordSettings(BackboneSettings):
-    pretrained: None = None
-    pixels: None = None
-    glove: Text | None = "https://nlp.stanford.edu/data/glove.840B.300d.zip"  # None: random word vectors
-    extra_words: Text | None = None  # a text file of words to know beside those of the questions
-    word_width: PositiveInt = 300
-    max_tokens: PositiveInt = 14
+    pretrained: None = None  # this backbone has no pre-trained weights
+    pixels: None = None  # this backbone reads region features, not photos
+    # The path or URL of the GloVe vectors that word embeddings start from; null for random ones.
+    glove: Text | None = "https://nlp.stanford.edu/data/glove.840B.300d.zip"
+    extra_words: Text | None = None  # a text file of words to add to the vocabulary of the training questions
+    word_width: PositiveInt = 300  # the width of the word embeddings, which must be that of the GloVe vectors
+    max_tokens: PositiveInt = 14  # questions are cut to this many words
 
 
 class WordBackbone(ClassifierBackbone):

@@ -1,4 +1,4 @@
-"""LXMERT (Tan and Bansal, 2019): its settings, tokeniser and published weights."""
+"""LXMERT (Tan and Bansal, 2019): separate question and region encoders, then cross-modal layers."""
 
 from pathlib import Path
 
@@ -28,11 +28,12 @@ _ANSWER_ROWS = ("answer_head.logit_fc.3.weight", "answer_head.logit_fc.3.bias")
 
 class LxmertSettings(BackboneSettings):
     type: str = "lxmert"
-    pixels: None = None
-    size: LxmertSize | None = None  # for random weights; pre-trained ones bring their own
-    tokeniser: Text = "google-bert/bert-base-uncased"
-    max_tokens: int = Field(20, ge=3, le=512)  # with [CLS] and [SEP]
-    dropout: float = Field(0.1, ge=0, lt=1)
+    pixels: None = None  # this backbone reads region features, not photos
+    # The architecture, for random weights only, as in transformers' `LxmertConfig`; the defaults are LXMERT-base.
+    size: LxmertSize | None = None
+    tokeniser: Text = "google-bert/bert-base-uncased"  # a hub name, a saved folder or a vocab.txt
+    max_tokens: int = Field(20, ge=3, le=512)  # questions are cut to this many tokens, counting [CLS] and [SEP]
+    dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability
 
     @model_validator(mode="after")
     def _one_source_of_size(self) -> "LxmertSettings":

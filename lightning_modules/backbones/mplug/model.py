@@ -1,4 +1,4 @@
-"""mPLUG (Li et al., 2022), cut between its text and image encoders and its skip-connected fusion layers."""
+"""mPLUG (Li et al., 2022), split between its text and image encoders and its skip-connected fusion layers."""
 
 from pathlib import Path
 from typing import Literal
@@ -31,16 +31,18 @@ from compvqa.sources.vision.pixels import PixelGrid
 class MplugSize(Settings):
     """The defaults are mPLUG-base."""
 
-    width: PositiveInt = 768
-    heads: PositiveInt = 12
-    feed_forward_width: PositiveInt = 3072
-    text_layers: int = Field(6, ge=0)
-    fusion_layers: PositiveInt = 6
-    stride: PositiveInt = 3  # fusion layers stride, 2 * stride, ... attend over image and text together
-    decoder_layers: PositiveInt = 12
-    vision_width: PositiveInt = 768
-    vision_heads: PositiveInt = 12
-    vision_layers: int = Field(12, ge=0)
+    width: PositiveInt = 768  # the width of the text, fusion and decoder states; a multiple of `heads`
+    heads: PositiveInt = 12  # attention heads in those layers
+    feed_forward_width: PositiveInt = 3072  # the inner width of their feed-forward blocks
+    text_layers: int = Field(6, ge=0)  # layers over the question alone
+    fusion_layers: PositiveInt = 6  # layers that fuse the question with the image
+    # The fusion layers whose index (from 0) is a positive multiple of this attend over image and text together.
+    stride: PositiveInt = 3
+    decoder_layers: PositiveInt = 12  # layers of the answer decoder
+    vision_width: PositiveInt = 768  # the width of the vision encoder; a multiple of `vision_heads`
+    vision_heads: PositiveInt = 12  # attention heads in the vision encoder
+    vision_layers: int = Field(12, ge=0)  # layers of the vision encoder
+    # The standard deviation of the random initial weights outside the vision encoder.
     initializer_range: PositiveFloat = 0.02
 
     @model_validator(mode="after")
@@ -60,16 +62,19 @@ _SIZES = {"base": MplugSize(), "large": MplugSize(vision_width=1024, vision_head
 
 class MplugSettings(GenerativeSettings):
     type: str = "mplug"
-    pixels: PixelGrid = PixelGrid(height=384, width=384, patch=16)  # published for large: 336, with patches of 14
-    mean: list[float] = Field([0.48145466, 0.4578275, 0.40821073], min_length=3, max_length=3)  # CLIP's
+    # The size of the photos and of their patches. The published large model has 336 pixels a side, in patches of 14.
+    pixels: PixelGrid = PixelGrid(height=384, width=384, patch=16)
+    # The RGB means that photos are normalised with, for values in 0..1; the default is CLIP's.
+    mean: list[float] = Field([0.48145466, 0.4578275, 0.40821073], min_length=3, max_length=3)
+    # The RGB standard deviations that photos are normalised with.
     std: list[PositiveFloat] = Field([0.26862954, 0.26130258, 0.27577711], min_length=3, max_length=3)
-    variant: Literal["base", "large"] = "base"
-    size: MplugSize | None = None  # in place of the variant's
+    variant: Literal["base", "large"] = "base"  # which of the published architectures to build
+    size: MplugSize | None = None  # an architecture to build in place of the variant's; the defaults are mPLUG-base
     tokeniser: Text | None = "google-bert/bert-base-uncased"
-    max_tokens: int = Field(25, ge=3, le=512)  # with [CLS] and [SEP]
+    max_tokens: int = Field(25, ge=3, le=512)  # questions are cut to this many tokens, counting [CLS] and [SEP]
     max_answer_tokens: int = Field(10, ge=1, le=512)
-    dropout: float = Field(0.1, ge=0, lt=1)
-    vision_lr_scale: PositiveFloat = 5e-6 / 3e-5
+    dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability
+    vision_lr_scale: PositiveFloat = 5e-6 / 3e-5  # multiplies the learning rate of the vision encoder
 
 
 class Mplug(GenerativeBackbone):

@@ -1,4 +1,4 @@
-"""ViLT (Kim, Son and Kim, 2021) on transformers' modules, cut between its embeddings and its one stream of layers."""
+"""ViLT (Kim, Son and Kim, 2021) on transformers' modules, split between its embeddings and its one stream of layers."""
 
 from pathlib import Path
 from typing import Any
@@ -33,12 +33,12 @@ _FURTHER_PUBLISHED_FIELDS = ("hidden_act", "layer_norm_eps", "qkv_bias", "type_v
 class ViltSize(Settings):
     """Fields of transformers' `ViltConfig`; the defaults are ViLT-B/32."""
 
-    hidden_size: PositiveInt = 768
-    num_attention_heads: PositiveInt = 12
-    intermediate_size: PositiveInt = 3072
-    num_hidden_layers: PositiveInt = 12
-    max_position_embeddings: PositiveInt = 40  # of the text
-    initializer_range: PositiveFloat = 0.02
+    hidden_size: PositiveInt = 768  # the width of the states; a multiple of `num_attention_heads`
+    num_attention_heads: PositiveInt = 12  # attention heads per layer
+    intermediate_size: PositiveInt = 3072  # the inner width of each feed-forward block
+    num_hidden_layers: PositiveInt = 12  # transformer layers
+    max_position_embeddings: PositiveInt = 40  # text positions; at least `backbone.max_tokens`
+    initializer_range: PositiveFloat = 0.02  # the standard deviation of the random initial weights
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> "ViltSize":
@@ -49,14 +49,18 @@ class ViltSize(Settings):
 
 class ViltSettings(BackboneSettings):
     type: str = "vilt"
-    pixels: PixelGrid = PixelGrid(height=384, width=512, patch=32)  # what ViLT makes of a 4:3 photo
-    mean: list[float] = Field([0.5, 0.5, 0.5], min_length=3, max_length=3)  # RGB, of values in 0..1
+    # The size of the photos and of their patches. The default is what ViLT makes of a 4:3 photo.
+    pixels: PixelGrid = PixelGrid(height=384, width=512, patch=32)
+    # The RGB means that photos are normalised with, for values in 0..1.
+    mean: list[float] = Field([0.5, 0.5, 0.5], min_length=3, max_length=3)
+    # The RGB standard deviations that photos are normalised with.
     std: list[PositiveFloat] = Field([0.5, 0.5, 0.5], min_length=3, max_length=3)
-    size: ViltSize | None = None  # for random weights; pre-trained ones bring their own
-    tokeniser: Text = "google-bert/bert-base-uncased"
-    max_tokens: int = Field(40, ge=3)  # with [CLS] and [SEP]
-    dropout: float = Field(0.1, ge=0, lt=1)  # of states; the authors drop no attention weights
-    head_lr_scale: PositiveFloat = 10.0
+    # The architecture, for random weights only, as in transformers' `ViltConfig`; the defaults are ViLT-B/32.
+    size: ViltSize | None = None
+    tokeniser: Text = "google-bert/bert-base-uncased"  # a hub name, a saved folder or a vocab.txt
+    max_tokens: int = Field(40, ge=3)  # questions are cut to this many tokens, counting [CLS] and [SEP]
+    dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability on states; as published, attention has none
+    head_lr_scale: PositiveFloat = 10.0  # multiplies the learning rate of the answer head
 
     @model_validator(mode="after")
     def _one_source_of_size(self) -> "ViltSettings":

@@ -1,4 +1,4 @@
-"""VL-T5 (Cho et al., 2021) on transformers' T5. It is one stream, so the cut is after the embeddings."""
+"""VL-T5 (Cho et al., 2021) on transformers' T5. It is one stream, so it is split after the embeddings."""
 
 from pathlib import Path
 from typing import Any
@@ -34,27 +34,29 @@ _BERT_MARKS = {"pad": "[PAD]", "end": "[SEP]", "mask": "[MASK]"}
 class T5Size(Settings):
     """Fields of transformers' `T5Config`; the defaults are T5-base."""
 
-    d_model: PositiveInt = 768
-    d_kv: PositiveInt = 64
-    d_ff: PositiveInt = 3072
-    num_heads: PositiveInt = 12
-    num_layers: PositiveInt = 12
-    num_decoder_layers: PositiveInt = 12
-    relative_attention_num_buckets: int = Field(32, ge=4)
-    relative_attention_max_distance: PositiveInt = 128
-    layer_norm_epsilon: PositiveFloat = 1e-6
+    d_model: PositiveInt = 768  # the width of the states
+    d_kv: PositiveInt = 64  # the width of each attention head
+    d_ff: PositiveInt = 3072  # the inner width of each feed-forward block
+    num_heads: PositiveInt = 12  # attention heads per layer
+    num_layers: PositiveInt = 12  # encoder layers
+    num_decoder_layers: PositiveInt = 12  # decoder layers
+    relative_attention_num_buckets: int = Field(32, ge=4)  # buckets of the relative position bias
+    relative_attention_max_distance: PositiveInt = 128  # the distance beyond which positions share a bucket
+    layer_norm_epsilon: PositiveFloat = 1e-6  # added to the variance in layer normalisation
 
 
 class VlT5Settings(GenerativeSettings):
     type: str = "vlt5"
-    pixels: None = None
+    pixels: None = None  # this backbone reads region features, not photos
     t5: Text | None = None  # a plain T5 to start from, by hub name or folder, in place of `pretrained`
+    # The architecture, as in transformers' `T5Config`; the defaults are T5-base. It cannot be set with `t5`.
     size: T5Size | None = None
     tokeniser: Text | None = "google-t5/t5-base"
-    prefix: Text = "auto"  # before each question; auto is "gqa:" on GQA and "vqa:" elsewhere
-    max_tokens: int = Field(20, ge=3)  # with the prefix and the end token
-    max_answer_tokens: PositiveInt = 19  # the published 20 counts the start token
-    dropout: float = Field(0.1, ge=0, lt=1)
+    prefix: Text = "auto"  # text put before each question; `auto` is "gqa:" on GQA and "vqa:" elsewhere
+    max_tokens: int = Field(20, ge=3)  # questions are cut to this many tokens, counting the prefix and the end token
+    # The most tokens in an answer, counting the end token; the published 20 also counts the start token.
+    max_answer_tokens: PositiveInt = 19
+    dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability
 
     @model_validator(mode="after")
     def _one_source_of_weights(self) -> "VlT5Settings":

@@ -18,9 +18,9 @@ _BACKGROUND = (238, 236, 228)
 
 
 class ToySettings(Settings):
-    seed: NonNegativeInt = 0  # of the world; runs with different seeds share it
-    train_images: PositiveInt = 3000
-    evaluation_images: PositiveInt = 300  # in each of val and testdev
+    seed: NonNegativeInt = 0  # decides the generated world, which the run's own `seed` does not change
+    train_images: PositiveInt = 3000  # images in the training split
+    evaluation_images: PositiveInt = 300  # images in each evaluation split
 
 
 @dataclass(frozen=True)

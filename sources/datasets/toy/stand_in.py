@@ -10,7 +10,8 @@ _FORMATS = ("gqa", "vqa2", "vqacp2")
 
 
 class ToyWorldSettings(Settings):
-    toy: ToySettings | None = None  # generate the toy world, in this data set's formats, and read that
+    # If set, generate the toy world in the data set's formats, and read it in place of the data root.
+    toy: ToySettings | None = None
 
 
 class ToyWorld(StandIn):
