@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 TYPED := build/typed
 PACKAGES := callbacks datamodules evaluation experiments lightning_modules mining sources
 
-.PHONY: help setup demo data exp sweep test lint bench
+.PHONY: help setup demo data exp sweep test lint bench docs
 
 help:
 	@echo 'make demo                          train and compare three small models on the toy world'
@@ -12,6 +12,7 @@ help:
 	@echo 'make exp NAME=... ARGS="k=v ..."   train an experiment, or resume it'
 	@echo 'make sweep NAME=... ARGS="k=v"     train an ablation over seeds, and compare it'
 	@echo 'make test, make lint, make bench   tests; ruff and mypy; benchmarks'
+	@echo 'make docs                          write docs/reference/ from the code'
 	@echo 'make setup                         only create .venv and install'
 
 setup: $(INSTALLED)
@@ -50,3 +51,6 @@ lint: setup typed
 
 bench: setup
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+docs: setup
+	$(BIN)/python docs/reference/generate.py

@@ -1,0 +1,170 @@
+"""settings.md: every setting, from pydantic's fields, their comments and the registries."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
+
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import PydanticUndefined
+from source_text import field_comment, link, page, prose, sentence, table
+
+from compvqa.config import Config
+from compvqa.configuration.keys import essential
+from compvqa.configuration.registry import BUILT_IN
+from compvqa.configuration.sweep import SweepSettings
+from compvqa.lightning_modules import BackboneSettings
+from compvqa.sources.registry import BENCHMARKS, DATA_SETS, STAND_INS, imported
+
+OPENING = """# Settings
+
+`make docs` writes this page from the code. To change a meaning, edit the comment on that setting's field.
+
+**The defaults here are the code's, and the shipped experiments override many of them.** `compvqa config NAME` prints
+the values in force. You can give any key in a YAML file, or on the command line as `key=value`. A file may also have
+`parts` and `presets`, which [Experiments](../experiments.md) explains. The [glossary](../glossary.md) has the terms.
+
+A *block* is a group of settings, whose keys follow it. A dagger (†) marks a setting that counts as not affecting the
+results: it plays no part in the run folder's name, and may change when a run resumes."""
+SWEEP = """The keys of a [sweep's](../ablations.md#sweeps) YAML file. Under `presets`, the file may give other values
+for each preset."""
+BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<", "multipleOf": "multiple of"}
+WORDS = {"string": "text", "null": "`null`"}
+
+
+class Setting(NamedTuple):
+    key: str
+    type: str
+    default: str
+    meaning: str
+
+
+class Section(NamedTuple):
+    level: int
+    heading: str
+    text: str
+    settings: list[Setting]
+
+
+def shown(value: Any) -> str:
+    """As it is written in YAML."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(shown, value))}]"
+    return value if isinstance(value, str) and value and not {*value} & {*"{\n"} else json.dumps(value)
+
+
+def type_words(schema: dict[str, Any]) -> str:
+    """A JSON schema in words."""
+    if "anyOf" in schema:
+        if all("enum" in each for each in schema["anyOf"]):
+            return type_words({"enum": [value for each in schema["anyOf"] for value in each["enum"]]})
+        return " or ".join(map(type_words, schema["anyOf"]))
+    if "enum" in schema or "const" in schema:
+        return " | ".join(dict.fromkeys(f"`{shown(each)}`" for each in schema.get("enum") or [schema["const"]]))
+    if "$ref" in schema or "properties" in schema:
+        return "block"
+    if schema["type"] == "array":
+        least = schema.get("minItems")
+        length = f", length {'' if least == schema.get('maxItems') else '≥ '}{least}" if least else ""
+        return f"list of ({type_words(schema['items'])}){length}"
+    if schema["type"] == "object":
+        values = schema["additionalProperties"]
+        return "mapping" if values is True else f"mapping to ({type_words(values)})"
+    bounds = ", ".join(f"{sign} {schema[name]}" for name, sign in BOUNDS.items() if name in schema)
+    return f"{WORDS.get(schema['type'], schema['type'])} {bounds}".strip()
+
+
+def block_of(annotation: Any) -> Any:
+    """The settings class that a field holds, if it holds one."""
+    options = (annotation, *get_args(annotation))
+    return next((each for each in options if isinstance(each, type) and issubclass(each, BaseModel)), None)
+
+
+def settings_of(kind: Any, prefix: str, names: Iterable[str] | None = None, given: Any = None) -> Iterator[Setting]:
+    """Each field, followed by those of its block. `given` is the block's default, whose values win over its class's."""
+    for name in kind.model_fields if names is None else names:
+        field = kind.model_fields[name]
+        value = getattr(given, name) if isinstance(given, BaseModel) else field.get_default(call_default_factory=True)
+        default = "required" if value is PydanticUndefined else "" if isinstance(value, BaseModel) else None
+        block = block_of(field.annotation)
+        schema = TypeAdapter(Annotated[field.annotation, None, *field.metadata]).json_schema()
+        yield Setting(
+            prefix + name,
+            re.sub(r"\((\w+)\)", r"\1", type_words(schema)),
+            f"`{shown(value)}`" if default is None else default,
+            sentence(field.description or field_comment(kind, name)),
+        )
+        if block:
+            each = "<name>." if get_origin(field.annotation) is dict else ""
+            yield from settings_of(block, f"{prefix}{name}.{each}", given=value)
+
+
+def summary(plugin: type) -> str:
+    """The first paragraph of its module's docstring."""
+    return prose((inspect.getdoc(inspect.getmodule(plugin)) or "").partition("\n\n")[0])
+
+
+def built_in(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def data_plugins() -> Iterator[Section]:
+    """The keys that plug-ins add under `data`, grouped by the plug-ins that share them."""
+    for title, registry in (("Data set", DATA_SETS), ("Generated data", STAND_INS), ("Benchmark", BENCHMARKS)):
+        kinds = {name: imported(path).settings_type for name, path in registry.items()}
+        groups: dict[tuple[str, ...], list[str]] = {}
+        for key in dict.fromkeys(key for kind in kinds.values() for key in kind.model_fields):
+            groups.setdefault(tuple(name for name in kinds if key in kinds[name].model_fields), []).append(key)
+        for owners, keys in groups.items():
+            text = summary(imported(registry[owners[0]])) if registry is BENCHMARKS else ""
+            heading = f"{title}{'s' * (len(owners) > 1)} {built_in(owners)}"
+            yield Section(3, heading, text, list(settings_of(kinds[owners[0]], "data.", keys)))
+
+
+def backbones() -> Iterator[Section]:
+    models, common = BUILT_IN["backbone"] | BUILT_IN["zero-shot model"], BackboneSettings.model_fields
+    shared = list(settings_of(BackboneSettings, "backbone."))
+    text = f"Every backbone has these settings, and then its own. The built-in types are {built_in(models)}."
+    yield Section(2, "`backbone`", text, shared)
+    for name, path in models.items():
+        kind = imported(path).settings_type
+        rows = settings_of(kind, "backbone.", sorted(kind.model_fields, key=common.__contains__))
+        own = [row for row in rows if row not in shared and row.key != "backbone.type"]
+        yield Section(3, f"`backbone.type={name}`", summary(imported(path)), own)
+
+
+def plugins(key: str, kind: str) -> Iterator[Section]:
+    yield Section(2, f"`{key}`", f"The built-in {kind}s are {built_in(BUILT_IN[kind])}.", [])
+    for name, path in BUILT_IN[kind].items():
+        plugin = imported(path)
+        yield Section(3, f"`{key}.{name}`", summary(plugin), list(settings_of(plugin.settings_type, f"{key}.{name}.")))
+
+
+def experiment_sections() -> Iterator[Section]:
+    rows = list(settings_of(Config, ""))
+    yield Section(2, "Top level", "", [row for row in rows if "." not in row.key])
+    for key, field in Config.model_fields.items():
+        if block := block_of(field.annotation):
+            text = f"The built-in data sets are {built_in(DATA_SETS)}." if key == "data" else prose(block.__doc__ or "")
+            yield Section(2, f"`{key}`", text, [row for row in rows if row.key.startswith(f"{key}.")])
+        if key == "data":
+            yield from data_plugins()
+        elif key == "backbone":
+            yield from backbones()
+        elif kind := {"regularisers": "regulariser", "mining": "mining step"}.get(key):
+            yield from plugins(key, kind)
+
+
+def sections() -> list[Section]:
+    return [*experiment_sections(), Section(2, "Sweeps", SWEEP, list(settings_of(SweepSettings, "")))]
+
+
+def settings_page() -> str:
+    found = sections()
+    blocks = [OPENING, "Sections: " + ", ".join(link(each.heading) for each in found if each.level == 2) + "."]
+    for level, heading, text, settings in found:
+        marks = ["" if heading == "Sweeps" or essential({row.key: None}) else " †" for row in settings]
+        rows = [(f"`{row.key}`{mark}", *row[1:]) for row, mark in zip(settings, marks, strict=True)]
+        blocks += [f"{'#' * level} {heading}", text, table(Setting._fields, rows) if rows else ""]
+    return page(blocks)
