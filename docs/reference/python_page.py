@@ -16,9 +16,10 @@ OPENING = """# Python interface
 
 `make docs` writes this page from the code. To change a description, edit that docstring or comment.
 
-For worked examples, see [Experiments](../experiments.md#from-python), [Add your own backbone](../own-backbone.md) and
-[Add your own regulariser](../own-regulariser.md). The [glossary](../glossary.md) has the terms. Members that come from
-torch, Lightning or pydantic are left out. A subclass must write the methods marked *abstract*.
+For worked examples, see [Experiments](../experiments.md#from-python), and the pages on adding your own
+[backbone](../own-backbone.md), [regulariser](../own-regulariser.md), or [data set and benchmark](../own-data.md). The
+[glossary](../glossary.md) has the terms. Members that come from torch, Lightning or pydantic are left out. A subclass
+must write the methods marked *abstract*.
 
 In tensor shapes, B is the number of rows in a micro-batch, L of tokens, R of regions and A of answers, and d is the
 width of the states. Masks are True on real positions."""

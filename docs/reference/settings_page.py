@@ -26,7 +26,8 @@ the values in force. You can give any key in a YAML file, or on the command line
 `parts` and `presets`, which [Experiments](../experiments.md) explains. The [glossary](../glossary.md) has the terms.
 
 A *block* is a group of settings, whose keys follow it. A dagger (†) marks a setting that counts as not affecting the
-results: it plays no part in the run folder's name, and may change when a run resumes."""
+results: it plays no part in the run folder's name, and may change when a run resumes. The devices and the micro-batch
+size do have [a few effects](../clusters.md#one-gpu-then-several), such as on dropout masks."""
 SWEEP = """The keys of a [sweep's](../ablations.md#sweeps) YAML file. Under `presets`, the file may give other values
 for each preset."""
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<", "multipleOf": "multiple of"}
