@@ -14,6 +14,12 @@ def check_labels(split: str, table: QuestionTable, required: bool) -> None:
         raise UserError(f"{unlabelled} of {len(table)} {split} questions have no answer ({some_of(ids)}).")
 
 
+def check_targets(split: str, table: QuestionTable) -> None:
+    """A reader that gives answers but no targets would train a model to answer nothing."""
+    if not any(len(chunk.values) for chunk in table.column("targets").chunks):
+        raise UserError(f"No {split} question has `targets`, so there is nothing to learn. See the data set's reader.")
+
+
 def check_unseen(split: str, table: QuestionTable, train: QuestionTable) -> None:
     """Ids alone prove nothing, since users number each of their own files from 0."""
     if not np.isin(table.image_ids, train.image_ids).any():

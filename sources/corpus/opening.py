@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from compvqa.sources.cache import digest
-from compvqa.sources.corpus.checks import check_labels, check_unseen, describe_gap
+from compvqa.sources.corpus.checks import check_labels, check_targets, check_unseen, describe_gap
 from compvqa.sources.corpus.inputs import (
     Inputs,
     find_inputs,
@@ -61,6 +61,8 @@ def open_corpus(
         check_labels(split, table, required=training and split in (settings.train, "val"))
         if training and split != settings.train:
             check_unseen(split, table, tables[settings.train])
+    if training:
+        check_targets(settings.train, tables[settings.train])
     holdout = _checked_holdout(settings, inputs.questions, tables, training)
 
     main = {split: table for split, table in tables.items() if not has_own_photos(settings, split)}

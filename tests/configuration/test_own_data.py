@@ -80,6 +80,12 @@ def test_an_edited_reader_converts_the_files_again(commands):
     assert first_text() == "IS THE CARD RED?"
 
 
+def test_a_reader_that_gives_nothing_to_learn_is_refused(commands):
+    edit("my_data.py", "question.targets, question.target_scores =", "_ =")
+    with pytest.raises(UserError, match="No train question has `targets`"):
+        checked_corpus(load_experiment("cards.yaml", ["preset=tiny"]))
+
+
 def test_a_name_and_files_are_enough_for_a_benchmark(cli, commands):
     source = Path("my_benchmark.py").read_text()
     Path("my_benchmark.py").write_text(source[: source.index("    figures =")])
