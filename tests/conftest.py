@@ -3,13 +3,39 @@ from pathlib import Path
 
 import pytest
 
+from speedups import speed_up
+
+# Workers take whole files in order, so these go first and the short ones even out the end.
+LONGEST = [
+    "test_resume",
+    "test_ranks",
+    "test_sweeps",
+    "test_reports",
+    "test_sbatch",
+    "test_fast_paths",
+    "test_own_tables",
+    "test_contract",
+    "test_package",
+    "test_references",
+    "test_run_rules",
+    "test_loading",
+]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
-    """One cache for the whole test run, and no W&B unless a test asks for it."""
+    """One cache for the whole test run, which its workers share, and no W&B unless a test asks for it."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COMPVQA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("COMPVQA_CACHE", str(shared / "cache"))
         patch.setenv("WANDB_MODE", "disabled")
+        speed_up(patch)
         yield
 
 

@@ -7,10 +7,12 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from lightning import Callback
 
 from helpers import trained
+from speedups import speed_up
 
 
 class Recorder(Callback):
@@ -33,6 +35,7 @@ def run_case(folder, case):
 
 
 if __name__ == "__main__":
+    speed_up(pytest.MonkeyPatch())
     for name, case in json.loads(Path(sys.argv[2]).read_text()).items():
         run_case(Path(sys.argv[1], name), case)
         torch.distributed.barrier()

@@ -35,7 +35,8 @@ def strike_at_call(owner, name, number):
     setattr(owner, name, wrapper)
 
 
-store._COMMIT_EVERY, skill_references._SHARD_SIZE = 4, 16
+if "SABOTAGE" in os.environ:  # never in pytest's own process, whose shards others share
+    store._COMMIT_EVERY, skill_references._SHARD_SIZE = 4, 16
 if MOMENT == "conversion":
     strike_at_call(store, "_scaled_boxes", 11)
 if MOMENT == "mining":

@@ -1,0 +1,38 @@
+"""Spares a process that trains hundreds of tiny runs the work that no test looks at.
+
+Commands that tests start in a process of their own get none of this.
+"""
+
+import gc
+import os
+import pickle
+from importlib import import_module
+
+
+def remembered(function, applies=lambda *arguments: True):
+    """The function runs once for each input, and every caller gets its own copy of the result."""
+    results = {}
+
+    def wrapper(*arguments):
+        if not applies(*arguments):
+            return function(*arguments)
+        if (key := repr(arguments)) not in results:
+            results[key] = pickle.dumps(function(*arguments))
+        return pickle.loads(results[key])
+
+    return wrapper
+
+
+def read_shipped_yaml_once(patch):
+    """OmegaConf takes as long over these files, which never change, as a tiny run takes to train."""
+    compose, published = map(import_module, ("compvqa.configuration.compose", "compvqa.run.published"))
+    shipped = remembered(compose._compose_file, lambda path, parents: path.is_relative_to(compose.SHIPPED))
+    patch.setattr(compose, "_compose_file", shipped)
+    patch.setattr(compose, "_with_preset", remembered(compose._with_preset))
+    patch.setattr(published, "read_published", remembered(published.read_published))
+
+
+def speed_up(patch):
+    read_shipped_yaml_once(patch)
+    patch.setattr(os, "fsync", lambda descriptor: None)  # only a power cut would tell
+    gc.freeze()  # or each full collection walks all that torch and lightning have imported
