@@ -147,6 +147,7 @@ def test_weights_that_do_not_fit_are_refused(published, tmp_path):
             assembled(small("gqa_lxmert", *overrides, f"backbone.pretrained.{declared}"))
 
 
+@pytest.mark.filterwarnings("ignore:Found .* in eval mode")  # to show it, xdist's main process imports lightning
 def test_dropout_is_on_in_every_step_and_seen_splits_are_flagged(published, tmp_path):
     modes = []
 

@@ -34,7 +34,10 @@ def real(samples, tmp_path_factory):
     encoder = TextVectors(experiment.mining["skill_references"].settings.text_encoder, "test")._load("cpu")
 
     def embedded(texts):
-        vectors = encoder(texts).astype(float)
+        distinct = sorted(dict.fromkeys(texts), key=len)  # padding all to the longest would waste half the time
+        batches = (encoder(distinct[start : start + 64]) for start in range(0, len(distinct), 64))
+        found = dict(zip(distinct, np.concatenate(list(batches)), strict=True))
+        vectors = np.array([found[text] for text in texts], float)
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
     return result, Mentions(result.mined["concepts"]), embedded

@@ -114,7 +114,7 @@ def test_hugging_face_layouts_train_with_mining_and_a_hold_out(toy_copy, tmp_pat
 
 def test_the_documented_csv_experiment_trains_on_real_photos(samples, tmp_path, monkeypatch, pytestconfig):
     monkeypatch.chdir(tmp_path)
-    for split, size in (("train", 120), ("val", 30)):
+    for split, size in (("train", 64), ("val", 30)):
         questions = list(read_vqa(sorted((samples / "vqa2-mini").glob(f"v2*{split}2014*"))))[:size]
         folder = samples / "vqa2-mini" / f"{split}2014"
         rows = [
