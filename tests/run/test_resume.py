@@ -15,6 +15,7 @@ from lightning import Callback
 from compvqa.preparation import checked_corpus, mine
 from compvqa.run.folder import RunFolder
 from compvqa.sources.errors import UserError
+from forked import run_forked
 from helpers import SMALL, small, trained, wandb_records, weights
 
 # Three epochs of six task steps and three auxiliary ones, in two passes each.
@@ -31,12 +32,16 @@ SETTINGS = [
 ]
 
 
-def launch(run_dir, sabotage="", *overrides, **variables):
+def launch(run_dir, sabotage="", *overrides, fresh=False, **variables):
     other_file_system = "/dev/shm" if Path("/dev/shm").is_dir() else "/tmp"
     variables |= {"SABOTAGE": sabotage, "TMPDIR": other_file_system, "OMP_NUM_THREADS": "1"}
+    arguments = ["train", "gqa_lxmert", *SETTINGS, f"run_dir={run_dir}", *overrides]
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **variables}
+    if not fresh:
+        return run_forked(arguments, env)
     return subprocess.run(
-        [sys.executable, "-m", "compvqa", "train", "gqa_lxmert", *SETTINGS, f"run_dir={run_dir}", *overrides],
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **variables},
+        [sys.executable, "-m", "compvqa", *arguments],
+        env=env,
         capture_output=True,
         text=True,
         start_new_session=True,
@@ -75,11 +80,13 @@ def test_one_rank_survives_kills_at_every_stage(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in shards} == shards
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
 
-    assert launch(tmp_path / "whole", COMPVQA_CACHE=str(tmp_path / "other cache")).returncode == 0
+    # A fresh Python has another hash seed than the forked ones.
+    assert launch(tmp_path / "whole", fresh=True, COMPVQA_CACHE=str(tmp_path / "other cache")).returncode == 0
     assert_same_run(RunFolder(run), RunFolder(tmp_path / "whole"))
     assert logged(RunFolder(run)) == logged(RunFolder(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_two_ranks_survive_kills_and_signals(tmp_path):
     run, two = tmp_path / "run", "trainer.devices=2"
     stages = [
@@ -89,10 +96,10 @@ def test_two_ranks_survive_kills_and_signals(tmp_path):
         ("step8 term", 75, 9),
     ]
     for sabotage, status, step in [*stages, ("validation12 warn", 75, 12)]:
-        result = launch(run, sabotage, two)
+        result = launch(run, sabotage, two, fresh=True)
         assert (result.returncode, saved_step(run)) == (status, step), result.stderr
     for folder in (run, tmp_path / "whole"):
-        done = launch(folder, "", two, WANDB_MODE="offline")
+        done = launch(folder, "", two, fresh=True, WANDB_MODE="offline")
         assert done.returncode == 0, done.stderr
         assert done.stdout.count("Results are in") == 1
     assert_same_run(RunFolder(run), RunFolder(tmp_path / "whole"))
