@@ -4,14 +4,16 @@ INSTALLED := .venv/.installed
 TYPED := build/typed
 PACKAGES := callbacks datamodules evaluation experiments lightning_modules mining sources
 
-.PHONY: help setup demo data exp sweep test lint bench docs
+.PHONY: help setup demo data exp sweep test test-all typed lint bench docs
 
 help:
 	@echo 'make demo                          train and compare three small models on the toy world'
 	@echo 'make data NAME=gqa                 download a data set'
 	@echo 'make exp NAME=... ARGS="k=v ..."   train an experiment, or resume it'
 	@echo 'make sweep NAME=... ARGS="k=v"     train an ablation over seeds, and compare it'
-	@echo 'make test, make lint, make bench   tests; ruff and mypy; benchmarks'
+	@echo 'make test                          all tests but the slowest multi-process ones'
+	@echo 'make test-all                      all tests'
+	@echo 'make lint, make bench              ruff and mypy; benchmarks'
 	@echo 'make docs                          write docs/reference/ from the code'
 	@echo 'make setup                         only create .venv and install'
 
@@ -35,11 +37,15 @@ exp: setup
 sweep: setup
 	$(BIN)/compvqa sweep $(or $(NAME),$(error Name a sweep: make sweep NAME=sups_ablation)) $(ARGS)
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: setup
+	$(PYTEST) $(ARGS)
 
 # mypy cannot follow the folder mapping in pyproject.toml, so it checks a package made of links.
-.PHONY: typed
 typed:
 	rm -rf $(TYPED)/compvqa && mkdir -p $(TYPED)/compvqa
 	@ln -s $(foreach path,$(filter-out %/__pycache__,$(wildcard compvqa/*)) $(PACKAGES),"$(CURDIR)/$(path)") $(TYPED)/compvqa/

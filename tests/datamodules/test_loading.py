@@ -1,3 +1,4 @@
+import gc
 import json
 import pickle
 from pathlib import Path
@@ -61,6 +62,7 @@ class Measured:
         return next(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty")) * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="reads Linux's memory accounting")
 def test_a_workers_memory_does_not_grow_over_an_epoch(toy_copy):
     """As Python objects, these questions would cost a forked worker 15 MB for their texts alone."""
@@ -72,6 +74,7 @@ def test_a_workers_memory_does_not_grow_over_an_epoch(toy_copy):
     (toy_copy / "paraphrases.jsonl").write_text("\n".join(lines))
     settings = ["data.batch_size=200", "regularisers.sups.k_q=1", "regularisers.sups.k_v=1"]
     _, batches = assembled(small("gqa_lxmert_sups", *on_root(toy_copy), *settings))
+    gc.freeze()  # a collection in either process would unshare the pages of what earlier tests left
     private = np.array(
         list(DataLoader(Measured(batches), batch_size=None, num_workers=1, multiprocessing_context="fork"))
     )

@@ -25,6 +25,9 @@ SHORT = ["trainer.max_steps=3", "auxiliary.p_sep=1", "optimiser.lr=1e-7", "data.
 SHORT += ["data.evaluate=[val]", "data.grounding.max_cases=0"]
 RESUMED = ["trainer.max_epochs=1", "checkpoint.every_n_steps=2", "regularisers.sups={}", "optimiser.eps=1e-3"]
 
+# The pairs that `make test` runs. The tests of accumulation and scores read the first.
+QUICK = ("lxmert-all-8", "base-all-8")
+
 
 def pairs():
     """Every built-in backbone with every built-in regulariser, and on the papers' main two, SUPS's other forms."""
@@ -45,11 +48,18 @@ def pairs():
 
 
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory):
+def cases(request, tmp_path_factory):
+    """The first quick pair, and whichever others the selected tests name."""
+    calls = (item.callspec for item in request.session.items if item.path == request.path and hasattr(item, "callspec"))
+    wanted = {QUICK[0], *(call.params.get("name") for call in calls)}
     folder = tmp_path_factory.mktemp("cases")
     for backbone in BUILT_IN["backbone"]:
         (folder / f"{backbone}.yaml").write_text(f"parts: [gqa, {backbone}]")
-    return {name: [str(folder / f"{backbone}.yaml"), *SHORT, *rest] for name, (backbone, *rest) in pairs().items()}
+    return {
+        name: [str(folder / f"{backbone}.yaml"), *SHORT, *rest]
+        for name, (backbone, *rest) in pairs().items()
+        if name in wanted
+    }
 
 
 def torchrun(*arguments):
@@ -104,7 +114,9 @@ def assert_same_training(first, second):
     torch.testing.assert_close(first["gradients"], second["gradients"], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", pairs())
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in pairs()]
+)
 def test_two_ranks_and_accumulation_match_one_large_batch(name, cases, two_ranks, tmp_path):
     single = run_case(tmp_path / "one", cases[name])
     expected = seen(tmp_path / "one")
@@ -132,6 +144,7 @@ def test_a_run_resumes_on_another_number_of_devices(two_ranks, tmp_path):
     torch.testing.assert_close(weights(RunFolder(two_ranks / "resumed")), weights(whole), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_scores_do_not_depend_on_the_ranks(two_ranks, tmp_path):
     run = RunFolder(two_ranks / "lxmert-all-8")
     three = ["trainer.devices=3", "trainer.accelerator=cpu", f"run_dir={tmp_path}/three"]

@@ -116,6 +116,7 @@ def test_nothing_is_submitted_while_an_input_is_wrong(cli, slurm, toy_copy, tmp_
     assert not (tmp_path / "calls").read_text()
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_array_whose_tasks_train_their_own_run(cli, slurm, tmp_path):
     slurm("srun", 'shift 2; exec "$@"')
     slurm("squeue", "echo $QUEUED")

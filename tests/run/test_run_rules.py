@@ -75,6 +75,7 @@ def test_a_store_is_staged_once_and_read_from_there(tmp_path, monkeypatch):
         staged(store, "$NO_SUCH_VARIABLE")
 
 
+@pytest.mark.slow
 def test_a_helper_prepares_for_each_further_device(cold_cache, monkeypatch):
     experiment, started, popen = small("gqa_lxmert_sups", "trainer.devices=2"), [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
@@ -85,6 +86,7 @@ def test_a_helper_prepares_for_each_further_device(cold_cache, monkeypatch):
     assert sorted(cold_cache.glob("*/*/artefact.json")) == built
 
 
+@pytest.mark.slow
 def test_after_download_only_training_needs_no_network(cli, toy_copy, tmp_path):
     real = ["preset=tiny", f"data.root={toy_copy}", "regularisers.grounding={}", "auxiliary.p_sep=1", TWO_STEPS]
     assert cli("prepare", "gqa_lxmert_sups", *real, "--download-only")[0] == 0
