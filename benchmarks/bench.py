@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from compvqa.evaluation.reports.text_tables import text_table
 from compvqa.lightning_modules.kernels import choose_kernels
 from compvqa.sources.atomic import read_json, write_json
 
@@ -37,8 +36,11 @@ def main() -> None:
         found = case(options.compile) if name.endswith("_steps") else case()
         results |= {key: {**figures, "machine": machine} for key, figures in found.items()}
         write_json(options.out, results)
-    rows = [[name, f"{each['ours']:.3f}", f"{each['baseline']:.3f}", each["ratio"]] for name, each in results.items()]
-    print(text_table([["case", "ours (s)", "baseline (s)", "ratio"], *rows]), f"More is in {options.out}", sep="\n")
+    # Not through `text_table`, whose library a machine with only torch, lightning and transformers lacks.
+    print(f"{'case':20}{'ours (s)':>10}{'baseline (s)':>14}{'ratio':>8}")
+    for name, each in results.items():
+        print(f"{name:20}{each['ours']:10.3f}{each['baseline']:14.3f}{each['ratio']:8.2f}")
+    print(f"More is in {options.out}")
 
 
 if __name__ == "__main__":

@@ -25,9 +25,6 @@ SHORT = ["trainer.max_steps=3", "auxiliary.p_sep=1", "optimiser.lr=1e-7", "data.
 SHORT += ["data.evaluate=[val]", "data.grounding.max_cases=0"]
 RESUMED = ["trainer.max_epochs=1", "checkpoint.every_n_steps=2", "regularisers.sups={}", "optimiser.eps=1e-3"]
 
-# The pairs that `make test` runs. The tests of accumulation and scores read the first.
-QUICK = ("lxmert-all-8", "base-all-8")
-
 
 def pairs():
     """Every built-in backbone with every built-in regulariser, and on the papers' main two, SUPS's other forms."""
@@ -48,18 +45,11 @@ def pairs():
 
 
 @pytest.fixture(scope="module")
-def cases(request, tmp_path_factory):
-    """The first quick pair, and whichever others the selected tests name."""
-    calls = (item.callspec for item in request.session.items if item.path == request.path and hasattr(item, "callspec"))
-    wanted = {QUICK[0], *(call.params.get("name") for call in calls)}
+def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
     for backbone in BUILT_IN["backbone"]:
         (folder / f"{backbone}.yaml").write_text(f"parts: [gqa, {backbone}]")
-    return {
-        name: [str(folder / f"{backbone}.yaml"), *SHORT, *rest]
-        for name, (backbone, *rest) in pairs().items()
-        if name in wanted
-    }
+    return {name: [str(folder / f"{backbone}.yaml"), *SHORT, *rest] for name, (backbone, *rest) in pairs().items()}
 
 
 def torchrun(*arguments):
@@ -114,9 +104,8 @@ def assert_same_training(first, second):
     torch.testing.assert_close(first["gradients"], second["gradients"], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in pairs()]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", pairs())
 def test_two_ranks_and_accumulation_match_one_large_batch(name, cases, two_ranks, tmp_path):
     single = run_case(tmp_path / "one", cases[name])
     expected = seen(tmp_path / "one")
@@ -133,11 +122,13 @@ def test_two_ranks_and_accumulation_match_one_large_batch(name, cases, two_ranks
     assert losses[1] == pytest.approx(losses[0], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_two_ranks_that_also_accumulate(two_ranks):
     assert_same_training(seen(two_ranks / "accumulated"), seen(two_ranks / "lxmert-all-8"))
     torch.testing.assert_close(*(seen(two_ranks / "accumulated", rank)["weights"] for rank in (0, 1)), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_number_of_devices(two_ranks, tmp_path):
     assert len(seen(two_ranks / "resumed")["rates"]) == 4
     whole = trained(tmp_path, "gqa_lxmert", *RESUMED)

@@ -64,6 +64,7 @@ def assert_same_run(resumed, whole):
     assert resumed.metrics() == whole.metrics()
 
 
+@pytest.mark.slow
 def test_one_rank_survives_kills_at_every_stage(tmp_path):
     run, cache = tmp_path / "run", {"COMPVQA_CACHE": str(tmp_path / "cache")}
     assert launch(run, "conversion kill", **cache).returncode == -9

@@ -1,5 +1,5 @@
+from compvqa.evaluation.benchmarks.sps.files import REDRAWN_PHOTOS
 from compvqa.mining.sps.pairs import Pair, write_pairs
-from compvqa.sources.datasets.layouts import REDRAWN_PHOTOS
 from compvqa.sources.questions.question import Question
 
 
