@@ -7,7 +7,10 @@ from compvqa.sources.lazy import lazy_names
 if TYPE_CHECKING:
     from compvqa.sources.corpus.opening import held_out_rows, open_corpus
     from compvqa.sources.corpus.prepared import Corpus
+    from compvqa.sources.corpus.settings import CorpusSettings
 else:  # so that a plug-in can import the settings while this package is loading
-    __getattr__ = lazy_names(__name__, __name__, {"opening": "held_out_rows open_corpus", "prepared": "Corpus"})
+    __getattr__ = lazy_names(
+        __name__, __name__, {"opening": "held_out_rows open_corpus", "prepared": "Corpus", "settings": "CorpusSettings"}
+    )
 
-__all__ = ["Corpus", "held_out_rows", "open_corpus"]
+__all__ = ["Corpus", "CorpusSettings", "held_out_rows", "open_corpus"]
