@@ -25,6 +25,8 @@ class GroundingSettings(Settings):
 
 
 class CorpusSettings(Settings):
+    """The settings under `data` that say which data is read. It also has the keys of data sets and benchmarks."""
+
     model_config = ConfigDict(extra="allow")  # the plug-ins' keys, which `_with_plugin_settings` checks
 
     name: str  # the name of a built-in data set, or the import path of your own class
