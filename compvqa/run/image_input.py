@@ -43,11 +43,10 @@ class ExtractedFeatures:
         Args:
             dry: encode no photo, so that everything else can be checked first.
         """
-        name = extractor_name(self.settings.from_photos)
-        if self.required not in (None, name):
+        if self.required is not None and self.required != extractor_name(self.settings.from_photos):
             return None
         if dry:
-            return partial(PendingStore, name)
+            return partial(PendingStore, extractor_name(self.settings.from_photos))
         return partial(extract_store, self.settings.from_photos, self.settings.dtype, self.device)
 
     def fetch(self) -> None:

@@ -55,11 +55,12 @@ def published_figures(experiment: Experiment, corpus: Corpus) -> dict[str, Any]:
             holdout not in paper["columns"] if paper.get("holdouts") else holdout
         ):
             continue
+        unpublished = paper.get("unpublished", ())
+        recipe = _recipe(experiment, unpublished)
         for row in paper["rows"]:
             name, *overrides = row["run"].split()
             overrides.append(f"data.holdout={holdout or 'null'}")  # a hold-out brings a mining step with it
-            unpublished = paper.get("unpublished", ())
-            if _recipe(load_experiment(name, overrides), unpublished) == _recipe(experiment, unpublished):
+            if _recipe(load_experiment(name, overrides), unpublished) == recipe:
                 listed = zip(paper["columns"], row["figures"], strict=False)
                 figures = {column: value for column, value in listed if value is not None and holdout in (None, column)}
                 return {"figures": figures, "notes": [paper["note"]]} if figures else {}

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from compvqa.evaluation.benchmarks.benchmark import Answered, Benchmark, Scores, accuracy_by_part
 from compvqa.evaluation.metrics.gqa import gqa_score
-from compvqa.evaluation.metrics.scorer import FILES
+from compvqa.evaluation.metrics.scorer import FILES, add_partial_argument
 from compvqa.evaluation.metrics.scores import Matching
 from compvqa.evaluation.reports.run_records import Column, FinishedRun, scored
 from compvqa.sources.datasets.gqa import read_gqa
@@ -51,7 +51,7 @@ class Sgl(Benchmark):
     def add_arguments(cls, parser: ArgumentParser) -> None:
         parser.add_argument("--truth", required=True, help="the test_*_base.json files", **FILES)
         parser.add_argument("--predictions", required=True, help="one file for each of them", **FILES)
-        parser.add_argument("--partial", action="store_true", help="score only the questions that have a prediction")
+        add_partial_argument(parser)
 
     @classmethod
     def score_files(cls, options: Namespace) -> Scores:

@@ -67,6 +67,10 @@ def add_file_arguments(parser: ArgumentParser, **truth: Any) -> None:
     """`truth` changes argparse's options for `--truth`."""
     parser.add_argument("--truth", required=True, **FILES | truth)
     parser.add_argument("--predictions", required=True, **FILE)
+    add_partial_argument(parser)
+
+
+def add_partial_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--partial", action="store_true", help="score only the questions that have a prediction")
 
 

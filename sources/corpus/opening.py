@@ -17,6 +17,7 @@ from compvqa.sources.corpus.inputs import (
 )
 from compvqa.sources.corpus.prepared import Corpus
 from compvqa.sources.corpus.settings import CorpusSettings
+from compvqa.sources.datasets.catalogue import download_remedy
 from compvqa.sources.datasets.extra_splits import ExtraSplits
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import verified_sha256
@@ -102,7 +103,7 @@ def _checked_rows(
     store_rows = {split: store.rows_of(table.image_ids) for split, table in tables.items()}
     if gaps := [describe_gap(split, tables[split], rows) for split, rows in store_rows.items() if (rows < 0).any()]:
         head = f"Images lack features in {some_of(inputs.features)}:"
-        raise UserError("\n".join([head, *gaps, settings.data_set.remedy()]))
+        raise UserError("\n".join([head, *gaps, download_remedy(settings.name, inputs.root)]))
     return store_rows
 
 

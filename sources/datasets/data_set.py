@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from compvqa.sources.datasets.catalogue import Archive, download_remedy
+from compvqa.sources.datasets.catalogue import Archive
 from compvqa.sources.datasets.plugin import Alternatives, DataPlugin, Found, find_split
 from compvqa.sources.errors import UserError, suggestion
 from compvqa.sources.io.files import locate
@@ -72,10 +72,6 @@ class DataSet(DataPlugin, ABC):
     def default_root(self) -> Path:
         """The data root where `data.root` is not set."""
         return Path("data", self.data.name)
-
-    def remedy(self) -> str:
-        """The sentence that tells a user how to fill the root."""
-        return download_remedy(self.data.name, self.root)
 
     def alternatives(self, split: str) -> Alternatives:
         """The ways to supply a split, best first; each is a list of file names that must all be there."""

@@ -63,12 +63,7 @@ class WordBackbone(ClassifierBackbone):
             return
         vocabulary, width = self.tokeniser.vocabulary(), self.settings.word_width
         words = sorted(vocabulary, key=vocabulary.__getitem__)
-        vectors, found = map(
-            torch.from_numpy,
-            glove_vectors(
-                glove_file(self.settings.glove, corpus.root, "backbone.glove"), words, width, "backbone.word_width"
-            ),
-        )
+        vectors, found = self._glove_vectors(self.settings.glove, corpus.root, words)
         if not found.any():
             raise UserError(f"{self.settings.glove} has none of the questions' words. Is it a GloVe text file?")
         self.embedding.weight /= math.sqrt(width)  # the released scale for MASK; other unknown words share it
@@ -77,14 +72,15 @@ class WordBackbone(ClassifierBackbone):
 
     def look_up_words(self, texts: Iterable[str], root: Path) -> None:
         if self.settings.glove and (words := self.tokeniser.new_words(texts)):
-            vectors, found = glove_vectors(
-                glove_file(self.settings.glove, root, "backbone.glove"),
-                words,
-                self.settings.word_width,
-                "backbone.word_width",
-            )
-            self.tokeniser.extend(list(compress(words, found)))
-            self.looked_up = torch.cat([self.looked_up, torch.from_numpy(vectors[found]).to(self.looked_up)])
+            vectors, found = self._glove_vectors(self.settings.glove, root, words)
+            self.tokeniser.extend(list(compress(words, found.tolist())))
+            self.looked_up = torch.cat([self.looked_up, vectors[found].to(self.looked_up)])
+
+    def _glove_vectors(self, source: str, root: Path, words: list[str]) -> tuple[Tensor, Tensor]:
+        """Vectors [n, word_width], and which of the words GloVe has [n]."""
+        path = glove_file(source, root, "backbone.glove")
+        vectors, found = glove_vectors(path, words, self.settings.word_width, "backbone.word_width")
+        return torch.from_numpy(vectors), torch.from_numpy(found)
 
     def embed_words(self, ids: Tensor) -> Tensor:
         """[B, L] to [B, L, word_width]."""
