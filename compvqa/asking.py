@@ -10,7 +10,7 @@ from PIL import Image
 from compvqa.config import Experiment
 from compvqa.datamodules import Regions
 from compvqa.evaluation.reports.example_pictures import with_boxes
-from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
+from compvqa.lightning_modules.checkpoint_format import SECTION
 from compvqa.preparation import check_features, photo_extractor
 from compvqa.run.folder import RunFolder
 from compvqa.run.image_input import image_input
@@ -40,7 +40,7 @@ def ask(
     if not (run.finished and run.last.exists()):
         raise UserError(f"{path} is not a finished training run.")
     experiment = run.experiment()
-    checkpoint = read_checkpoint(run.checkpoints / f"{experiment.reported_checkpoint}.ckpt")
+    checkpoint = run.checkpoint(experiment.reported_checkpoint)
     backbone = restored_backbone(checkpoint).eval()
     backbone.look_up_words([question], data_root(experiment.config.data))
     found, photo = _regions(experiment, checkpoint[SECTION], image)
@@ -75,7 +75,7 @@ def _regions(
     check_features(saved["features"], corpus, "The run")
     # A file elsewhere may share a name with a stored image and show something else.
     is_foreign = Path(image).is_file() and not Path(image).resolve().is_relative_to(corpus.root.resolve())
-    (row,) = corpus.store.rows_of(np.array([image_key(Path(image).stem)]))
+    row = next((row for row in corpus.store.rows_of(np.array([image, image_key(Path(image).stem)])) if row >= 0), -1)
     if row < 0 or is_foreign:
         reason = "cannot be computed from a photo here" if Path(image).is_file() else f"include no image '{image}'"
         raise UserError(

@@ -226,7 +226,7 @@ def _score(options: Namespace) -> None:
 def _submission(options: Namespace) -> None:
     from compvqa.evaluation.server_files import write_submission
 
-    count = write_submission(options.server, options.questions, options.predictions, options.out)
+    count = write_submission(options.server, options.questions, options.predictions, options.out, options)
     print(f"Wrote {count} answers to {options.out}")
 
 

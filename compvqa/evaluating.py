@@ -1,7 +1,8 @@
 """`compvqa eval`: score a finished run, or an experiment's initial weights."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +11,36 @@ from compvqa.configuration.compose import parse_overrides
 from compvqa.configuration.keys import essential
 from compvqa.datamodules import VqaDataModule
 from compvqa.launch.trainer import build_trainer
-from compvqa.lightning_modules import Backbone, VqaModule
-from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
+from compvqa.lightning_modules import Backbone, ClassifierBackbone, VqaModule
+from compvqa.lightning_modules.checkpoint_format import SECTION, checkpoint_fingerprint
 from compvqa.preparation import (
     check_features,
     checked_corpus,
     initial_backbone,
     look_up_words,
     on_local_disk,
+    other_inputs,
     photo_extractor,
 )
-from compvqa.run.answering import EvaluationProgress, run_model
+from compvqa.run.answering import EvaluationProgress, Outputs, run_model
+from compvqa.run.evaluation import Evaluation
 from compvqa.run.folder import RunFolder
+from compvqa.run.folder.inputs import FILE, added_or_gone, changed_inputs
+from compvqa.run.history import History
+from compvqa.run.notes import notes_on_initial_weights
 from compvqa.run.restoring import checkpoint_facts, restored_backbone
-from compvqa.run.results import mined_concepts, write_results
+from compvqa.run.results import mined_concepts
 from compvqa.run.zero_shot import zero_shot_outputs
-from compvqa.sources.cache import digest
 from compvqa.sources.corpus import Corpus, open_corpus
+from compvqa.sources.corpus.leaks import check_overlap
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import launcher_rank, notice
 
 # The checkpoint fixes these, so an override would be recorded and have no effect.
 _TRAINED = """
     seed preset backbone. regularisers. optimiser. mining. auxiliary.
-    data.answers. data.set_aside data.holdout data.concept_groups
+    data.answers. data.set_aside data.holdout data.concept_groups data.train data.batch_size
+    trainer.max_ trainer.limit_ trainer.val_ trainer.check_ trainer.gradient_ trainer.sync_
 """
 _ONE_DEVICE = ("trainer.devices=1", "trainer.num_nodes=1", "trainer.accelerator=auto", "data.features.stage_to=null")
 
@@ -41,8 +48,8 @@ _ONE_DEVICE = ("trainer.devices=1", "trainer.num_nodes=1", "trainer.accelerator=
 def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
     """Score the checkpoint that the run reports. Returns the folder that holds the results.
 
-    That is the run's own if data and settings are the run's. Any other evaluation goes under `evals/`,
-    or to `run_dir`, and leaves the run's results as they are.
+    That is the run's own if this gives the very results that it holds. Any other evaluation goes under `evals/`,
+    or to `run_dir`. Finished results are never replaced.
     """
     run = RunFolder(path)
     if not run.finished:
@@ -50,73 +57,145 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
     trained, experiment = run.experiment(), run.experiment(("run_dir=null", *_ONE_DEVICE, *overrides))
     if not trained.config.trainer.trains:
         return evaluate_initial_weights(experiment)
-    before, now = essential(trained.flat()), essential(experiment.flat())
-    changed = sorted(key for key in {*before, *now} if before.get(key) != now.get(key) and key != "data.root")
-    own = (f"data.{key}" for kind in trained.config.data.plugin_classes() for key in kind.fixed_by_training)
-    trained_keys = (*_TRAINED.split(), *own)
-    if fixed := [key for key in changed if key.startswith(trained_keys)]:
-        raise UserError(f"Training fixed {some_of(fixed)}, so an evaluation cannot change it.")
-
-    # The run's own choice stands unless it is overridden: val may not be among the splits now.
-    chosen = experiment if "checkpoint" in parse_overrides(overrides) else trained
-    checkpoint = read_checkpoint(run.checkpoints / f"{chosen.reported_checkpoint}.ckpt")
+    changed, name = _changed_settings(trained, experiment), _chosen_checkpoint(trained, experiment, overrides)
+    checkpoint, manifest = run.checkpoint(name), run.manifest()
     backbone = restored_backbone(checkpoint)
     corpus = open_corpus(
         experiment.config.data, training=False, answers=backbone.blueprint.answers, extract=photo_extractor(experiment)
     )
     check_features(checkpoint[SECTION]["features"], corpus, path)
-    manifest, fingerprints = run.manifest(), corpus.fingerprints()
-    same = not changed and fingerprints.items() <= manifest["data"].items()
+    history = _history(trained, checkpoint[SECTION], manifest)
+    history = history if name == "best" else history.without_selection()
+    if history.exposure:
+        check_overlap(corpus, history.exposure)
+
+    of_training = ("mining.", FILE, *(f"{kind}.{trained.config.data.train}" for kind in ("questions", "features")))
+    inputs = corpus.fingerprints() | other_inputs(experiment, corpus)
+    other_data = [key for key in changed_inputs(inputs, manifest) if key != "answers"]
+    other_data += [key for key in added_or_gone(inputs, manifest) if not key.startswith(of_training)]
+    evaluation = Evaluation(
+        experiment,
+        corpus,
+        checkpoint_facts(trained, name, checkpoint, manifest["sources"]),
+        history,
+        manifest["mining"],
+        trained_on={key: value for key, value in manifest["data"].items() if key.startswith(of_training)},
+        weights=checkpoint_fingerprint(run.checkpoints / f"{name}.ckpt"),
+        differs_in=changed + other_data,
+    )
     if experiment.config.run_dir and experiment.run_dir().resolve() != path.resolve():
-        target = RunFolder(experiment.run_dir())
-    else:
-        target = run if same else RunFolder(path / "evals" / digest([now, fingerprints, manifest["steps"]])[:8])
-    facts = checkpoint_facts(trained, chosen.reported_checkpoint, checkpoint, manifest["sources"])
-    _evaluate(experiment, backbone, corpus, target, facts, manifest["mining"], in_place=target is run)
-    return target
+        return _evaluate(evaluation, lambda: backbone, RunFolder(experiment.run_dir()))
+    own = None if evaluation.differs_in else run
+    return _evaluate(evaluation, lambda: backbone, RunFolder(path / "evals" / evaluation.name), own)
+
+
+def _changed_settings(trained: Experiment, experiment: Experiment) -> list[str]:
+    before, now, data = essential(trained.flat()), essential(experiment.flat()), trained.config.data
+    changed = sorted(key for key in {*before, *now} if before.get(key) != now.get(key) and key != "data.root")
+    own = [f"data.{key}" for kind in data.plugin_classes() for key in kind.fixed_by_training]
+    if fixed := [
+        key for key in changed if key.startswith((*_TRAINED.split(), *own)) or key == f"data.files.{data.train}"
+    ]:
+        raise UserError(f"Training fixed {some_of(fixed)}, so an evaluation cannot change it.")
+    return changed
+
+
+def _chosen_checkpoint(trained: Experiment, experiment: Experiment, overrides: Sequence[str]) -> str:
+    """The run's own choice stands unless it is overridden, whichever splits are evaluated now."""
+    if "report" not in parse_overrides(overrides).get("checkpoint", {}):
+        return trained.reported_checkpoint
+    if experiment.config.checkpoint.report == "best" and trained.reported_checkpoint != "best":
+        raise UserError("This run selected no checkpoint on val, so checkpoint.report cannot be best.")
+    return experiment.config.checkpoint.report
+
+
+def _history(trained: Experiment, saved: Mapping[str, Any], manifest: Mapping[str, Any]) -> History:
+    """A checkpoint of an earlier release has none, so it is worked out from the run's data if that is still there."""
+    if "history" in saved:
+        return History.restored(saved["history"])
+    data = trained.config.data.model_copy(update={"allow_overlap": True})
+    with suppress(UserError):
+        corpus = open_corpus(data, training=True, extract=photo_extractor(trained))
+        if not [key for key in changed_inputs(corpus.fingerprints(), manifest) if key.endswith(f".{data.train}")]:
+            return History.of(trained, corpus)
+    return History(
+        notes=["The run's training data is no longer there, so these questions could not be compared with it."]
+    )
 
 
 def evaluate_initial_weights(experiment: Experiment) -> RunFolder:
     """Score the weights that the experiment starts from, without training. Returns the folder of the results."""
+    evaluation = _of_initial_weights(experiment)
+    experiment, target = evaluation.experiment, RunFolder(evaluation.experiment.run_dir("initial"))
+    if not experiment.config.run_dir:
+        try:
+            evaluation.is_finished_in(target)
+        except UserError:  # the same settings on other data, weights or code
+            target = RunFolder(target.path.with_name(f"{target.path.name}-{evaluation.name}"))
+    return _evaluate(evaluation, lambda: _initial_model(experiment, evaluation.corpus), target)
+
+
+def has_initial_results(experiment: Experiment) -> bool:
+    """Whether the run folder holds the results of an experiment that trains nothing. Any others there are an error."""
+    folder = RunFolder(experiment.run_dir("initial"))
+    return folder.finished and _of_initial_weights(experiment).is_finished_in(folder)
+
+
+def _of_initial_weights(experiment: Experiment) -> Evaluation:
     values = experiment.config.model_dump()
     values["trainer"]["max_epochs"] = 0
     experiment = check_experiment({**values, "regularisers": {}})
-    corpus = checked_corpus(experiment)
-    target = RunFolder(experiment.run_dir("initial"))
+    corpus, settings = checked_corpus(experiment), experiment.backbone_settings
+    weights = (key for key in settings.file_settings if experiment.flat().get(f"backbone.{key}") and key != "tokeniser")
+    if not {FILE + key for key in weights} <= other_inputs(experiment, corpus).keys():
+        experiment.backbone_class.fetch(settings, corpus.root)  # they are known by their content
     facts: dict[str, Any] = {"checkpoint": "initial", "selected_on": None, "step": 0, "sources": {}}
-    backbone = initial_backbone(experiment, corpus) if issubclass(experiment.backbone_class, Backbone) else None
-    if backbone and experiment.backbone_settings.pretrained is None:
+    return Evaluation(experiment, corpus, facts, History.of(experiment, corpus))
+
+
+def _initial_model(experiment: Experiment, corpus: Corpus) -> Backbone | None:
+    """None for a zero-shot model."""
+    if not issubclass(experiment.backbone_class, Backbone):
+        return None
+    if experiment.backbone_settings.pretrained is None:
         notice("Scoring random weights, as this experiment has no others. Name a trained run by its folder.")
-    _evaluate(experiment, backbone, corpus, target, facts, {}, in_place=False)
-    return target
+    backbone = initial_backbone(experiment, corpus)
+    # An output that was never trained has a logit near 0, and would beat the trained ones, which are mostly negative.
+    if isinstance(backbone, ClassifierBackbone) and len(backbone.untrained_answers) < len(corpus.answers):
+        backbone.barred_answers = backbone.untrained_answers
+    return backbone
 
 
 def _evaluate(
-    experiment: Experiment,
-    backbone: Backbone | None,
-    corpus: Corpus,
-    target: RunFolder,
-    facts: Any,
-    mining: Any,
-    in_place: bool,
-) -> None:
-    config, first_rank = experiment.config, launcher_rank() == 0
-    if not in_place and target.checkpoints.exists():
-        raise UserError(f"{target.path} holds a trained run, whose results would be lost. Choose another run_dir.")
-    with target.owned() if first_rank else nullcontext():
-        if backbone is None:
-            outputs, stated = zero_shot_outputs(experiment, corpus)
-            facts = facts | stated
-        else:
-            look_up_words(backbone, corpus, {})
-            trainer = build_trainer(config, callbacks=[EvaluationProgress()])
-            module = VqaModule(backbone, corpus.store.identity, config.optimiser)
-            data = VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser)
-            outputs = run_model(trainer, module, data, mined_concepts(mining))
-        if first_rank:
-            if not in_place:
-                target.begin(
-                    experiment, corpus.fingerprints(), steps=facts["step"], sources=facts["sources"], mining=mining
-                )
-            write_results(target, experiment, corpus, outputs, facts)
-            target.update(finished=True)
+    evaluation: Evaluation, model: Callable[[], Backbone | None], target: RunFolder, own: RunFolder | None = None
+) -> RunFolder:
+    """`own` is the training run, if this should give its results again."""
+    if evaluation.is_finished_in(target):
+        notice(f"{target.path} is already finished.")
+        return target
+    outputs, stated = _answers(evaluation, model())
+    if launcher_rank() != 0:
+        return target
+    if own and evaluation.confirms(own, outputs):
+        return own
+    if own:
+        notice(
+            f"Warning: this does not give the results in {own.path}, which are kept. Have the code or files changed?"
+        )
+        evaluation = replace(evaluation, differs_in=["results"])
+    with target.owned():
+        if not evaluation.is_finished_in(target):  # another job may have written here since
+            evaluation.write(target, outputs, stated)
+    return target
+
+
+def _answers(evaluation: Evaluation, backbone: Backbone | None) -> tuple[Outputs, Mapping[str, Any]]:
+    experiment, corpus, config = evaluation.experiment, evaluation.corpus, evaluation.experiment.config
+    if backbone is None:
+        return zero_shot_outputs(experiment, corpus)
+    look_up_words(backbone, corpus, {})
+    trainer = build_trainer(config, callbacks=[EvaluationProgress()])
+    module = VqaModule(backbone, corpus.store.identity, config.optimiser)
+    data = VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser)
+    outputs = run_model(trainer, module, data, mined_concepts(evaluation.mining))
+    return replace(outputs, notes=notes_on_initial_weights(experiment, backbone) * (evaluation.weights is None)), {}

@@ -1,7 +1,7 @@
 """Everything that happens before a Trainer exists: converting, checking, mining and building the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -10,19 +10,25 @@ import torch
 from compvqa.config import Experiment
 from compvqa.datamodules import StepPlan
 from compvqa.datamodules.vqa_datamodule import Training
-from compvqa.evaluation.metrics.grounding_recall import grounding_cases
+from compvqa.evaluation.metrics.grounding_recall import box_file, grounding_cases
+from compvqa.evaluation.metrics.scorer import scorer_of
 from compvqa.evaluation.splits import score_all
 from compvqa.launch.topology import preparation_device
+from compvqa.launch.trainer import accumulation, world_size
 from compvqa.lightning_modules import Backbone
 from compvqa.lightning_modules.vqa_module import torch_seed
 from compvqa.mining import Mine
 from compvqa.mining.encoders.feature_extraction import PendingStore
+from compvqa.run.folder.inputs import FILE, SCORING
 from compvqa.run.image_input import image_input
-from compvqa.sources.cache import Artefact
+from compvqa.run.notes import skipped_rows
+from compvqa.sources.cache import Artefact, digest
 from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.corpus.inputs import Inputs, find_inputs, parts_to_download
+from compvqa.sources.corpus.leaks import Exposure, check_overlap
 from compvqa.sources.datasets.catalogue import fetch_data_set
 from compvqa.sources.errors import UserError
+from compvqa.sources.fingerprints import input_fingerprint, sha256
 from compvqa.sources.io.packed_texts import Texts
 from compvqa.sources.progress import notice
 from compvqa.sources.questions.answers import read_answer_list
@@ -34,6 +40,7 @@ from compvqa.sources.vision.store import Extract
 class Prepared:
     corpus: Corpus
     mined: dict[str, Artefact]
+    other_inputs: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def reports(self) -> dict[str, dict[str, Any]]:
@@ -46,7 +53,18 @@ class Prepared:
 
     def fingerprints(self) -> dict[str, Any]:
         mined = {f"mining.{name}": artefact.fingerprint for name, artefact in self.mined.items()}
-        return self.corpus.fingerprints() | mined
+        return {**self.corpus.fingerprints(), **mined, **self.other_inputs}
+
+
+def other_inputs(experiment: Experiment, corpus: Corpus) -> dict[str, str]:
+    """Fingerprints of what a result depends on beside the prepared data: the backbone's files, and those of scoring."""
+    flat, data = experiment.flat(), corpus.settings
+    names = {key: flat.get(f"backbone.{key}") for key in experiment.backbone_settings.file_settings}
+    found = {FILE + key: input_fingerprint(name, corpus.root) for key, name in names.items() if isinstance(name, str)}
+    for split in data.evaluate:
+        files = [*filter(None, [box_file(data, corpus.root, split)]), *scorer_of(data.data_set).other_files(split)]
+        found[SCORING + split] = digest(list(map(sha256, files))) if files else None
+    return {key: value for key, value in found.items() if value}
 
 
 def _inputs(experiment: Experiment) -> Inputs:
@@ -91,7 +109,7 @@ def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
         The fingerprints that are known by then, and the run's length in steps.
     """
     corpus = _checked(experiment, image_input(experiment).extractor(dry=True))
-    known = corpus.fingerprints()
+    known = corpus.fingerprints() | other_inputs(experiment, corpus)
     if isinstance(corpus.store, PendingStore):
         known = {key: value for key, value in known.items() if not key.startswith("features.")}
     return known, run_length(experiment, corpus) if experiment.config.trainer.trains else 0
@@ -114,6 +132,13 @@ def _opened(experiment: Experiment, extract: Extract | None) -> Corpus:
 
 def _checked(experiment: Experiment, extract: Extract | None) -> Corpus:
     corpus = _opened(experiment, extract)
+    for split, table in corpus.tables.items():
+        if understood := corpus.settings.data_set.describe(split, table):
+            notice(understood)
+    for note in skipped_rows(corpus):
+        notice(note)
+    if experiment.config.trainer.trains and experiment.reported_checkpoint == "best":
+        check_overlap(corpus, Exposure.of(corpus, selects=True))
     # A dry run, so that what cannot be scored does not surface only after training.
     score_all(corpus, {split: [""] * len(corpus.tables[split]) for split in corpus.settings.evaluation_splits})
     if "val" in corpus.tables and (rows := corpus.selection_rows) is not None and not len(rows):
@@ -129,9 +154,10 @@ def mine(experiment: Experiment, corpus: Corpus) -> Prepared:
         mined[name] = step.build(Mine(corpus, dict(mined), mining_device(experiment)))
         if summary := mined[name].report.get("summary"):
             notice(summary)
+        step.check_mined(mined[name])
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    return Prepared(corpus, mined)
+    return Prepared(corpus, mined, other_inputs(experiment, corpus))
 
 
 def check_features(expected: Mapping[str, Any], corpus: Corpus, owner: object) -> None:
@@ -167,7 +193,17 @@ def step_plan(experiment: Experiment, corpus: Corpus) -> StepPlan:
     config = experiment.config
     auxiliary = config.auxiliary if any(each.auxiliary for each in experiment.regularisers) else None
     rows = corpus.labelled_rows
-    return StepPlan(config.seed, rows, config.data.batch_size, auxiliary, config.trainer.limit_train_batches)
+    # A training set smaller than one batch is the batch, if the devices and passes can share it evenly.
+    is_one_batch = 0 < len(rows) < config.data.batch_size and not len(rows) % (
+        world_size(config) * accumulation(config)
+    )
+    return StepPlan(
+        config.seed,
+        rows,
+        len(rows) if is_one_batch else config.data.batch_size,
+        auxiliary,
+        config.trainer.limit_train_batches,
+    )
 
 
 def run_length(experiment: Experiment, corpus: Corpus) -> int:

@@ -11,6 +11,7 @@ import torch
 from compvqa.commands.compare import compare_folders
 from compvqa.config import Experiment
 from compvqa.configuration.sweep import Sweep
+from compvqa.evaluating import has_initial_results
 from compvqa.launch.sbatch import submit_array
 from compvqa.launch.topology import devices_per_node
 from compvqa.preparation import check_without_device, finished_corpus, mine, run_length
@@ -39,6 +40,8 @@ def run_sweep(sweep: Sweep, here: bool = False) -> tuple[str, list[str]]:
 
 def _is_done(experiment: Experiment) -> bool:
     """A finished run with other settings, data or code is an error, and never passed off as this one."""
+    if not experiment.config.trainer.trains:
+        return has_initial_results(experiment)
     run = RunFolder(experiment.run_dir())
     if not run.finished:
         return False

@@ -10,7 +10,7 @@ from compvqa.evaluating import evaluate_initial_weights
 from compvqa.launch.prepare_workers import preparation_helpers
 from compvqa.launch.topology import cluster_environment
 from compvqa.launch.trainer import accumulation
-from compvqa.preparation import checked_corpus, initial_backbone, mine, run_length
+from compvqa.preparation import checked_corpus, initial_backbone, mine, other_inputs, run_length
 from compvqa.run.answering import run_model
 from compvqa.run.fitting import Fitting
 from compvqa.run.folder import RunFolder
@@ -38,9 +38,9 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
     with preparation_helpers(experiment) if torch.cuda.is_available() else nullcontext():
         corpus = checked_corpus(experiment)
         steps = run_length(experiment, corpus)
-        run.check_inputs(corpus.fingerprints(), steps, partial=True)
+        run.check_inputs(corpus.fingerprints() | other_inputs(experiment, corpus), steps, partial=True)
         # Before mining, so that missing weights are reported at once.
-        backbone = None if run.last.exists() else initial_backbone(experiment, corpus)
+        backbone = None if run.has_checkpoint else initial_backbone(experiment, corpus)
         prepared = mine(experiment, corpus)
 
     with run.owned() if first_rank else nullcontext():
@@ -59,7 +59,7 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
             facts = fitting.load_reported_weights()
             outputs = run_model(fitting.trainer, fitting.module, fitting.data, mined_concepts(prepared.reports))
             if first_rank:
-                metrics = write_results(run, experiment, corpus, outputs, facts)
-                run.update(finished=True)
+                metrics = write_results(run, experiment, corpus, outputs, facts, fitting.history)
+                run.finish()
                 fitting.log_results(metrics, list(outputs.examples))
     return run

@@ -31,7 +31,7 @@ class Loader:
         self.table, self.tokeniser = corpus.tables[split], tokeniser
         self._store, self._store_rows = corpus.store_of(split), corpus.store_rows[split]
         self._unlabelled: Any = corpus.holdout.train_rows if corpus.holdout and split == corpus.settings.train else []
-        self._answer_index = {answer: index for index, answer in enumerate(corpus.answers)}
+        self._answers, self._answer_places = len(corpus.answers), corpus.answer_places()
         self.places: Places | None = None  # set where the features wait on the device
         if shuffle_images:
             self._store_rows = shuffled(self._store_rows)
@@ -58,12 +58,12 @@ class Loader:
         """The answer scores of these rows. A held-out row is an error."""
         if np.isin(rows, self._unlabelled).any():
             raise ValueError("A held-out question has no label")
-        scores = np.zeros((len(rows), len(self._answer_index)), np.float32)
+        scores = np.zeros((len(rows), self._answers), np.float32)
         labels = zip(self.table.values("targets", rows), self.table.values("target_scores", rows), strict=True)
         for target, (answers, values) in zip(scores, labels, strict=True):
             for answer, value in zip(answers, values, strict=True):
-                if answer in self._answer_index:
-                    target[self._answer_index[answer]] = value
+                if (place := self._answer_places.get(answer)) is not None:
+                    target[place] = value
         return Targets(torch.from_numpy(scores))
 
     def samples(self, rows: np.ndarray, labelled: bool = False) -> Samples:

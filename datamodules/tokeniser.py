@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -12,6 +13,9 @@ from compvqa.datamodules.batches import Tokens
 from compvqa.sources.errors import UserError, first_line
 from compvqa.sources.io.files import read_lines
 from compvqa.sources.progress import progress
+
+_MARKS = "[.,'!?\"()*#:;\u3001\u3002\uff01\uff0c\uff1f]"  # the last five are those of Chinese and Japanese
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 
 
 class Tokeniser:
@@ -42,7 +46,9 @@ class Tokeniser:
 
     def new_words(self, texts: Iterable[str]) -> list[str]:
         """For a whole-word tokeniser: the words of `texts` that it lacks, in order."""
-        return sorted(_whole_words(texts, self._tokenizer.normalizer) - self.vocabulary().keys())
+        return sorted(
+            _whole_words(texts, self._tokenizer.normalizer, self._tokenizer.pre_tokenizer) - self.vocabulary().keys()
+        )
 
     def extend(self, words: Sequence[str]) -> None:
         """For a whole-word tokeniser: add these words."""
@@ -57,6 +63,10 @@ class Tokeniser:
         ids = (self._tokenizer.encode(text, add_special_tokens=False).ids for text in texts)
         unknown, total = np.array(uses) @ np.array([(each.count(unknown_id), len(each)) for each in ids])
         return float(100 * unknown / max(total, 1))
+
+    def cut_rate(self, texts: Sequence[str], uses: Sequence[int]) -> float:
+        """The percentage of the texts that are longer than `max_tokens`, with each counted `uses` times."""
+        return float(100 * np.average([bool(self._tokenizer.encode(text).overflowing) for text in texts], weights=uses))
 
     def vocabulary(self) -> dict[str, int]:
         """Each token's id."""
@@ -98,23 +108,28 @@ def bert_definition(name: str, root: Path) -> str:
 def word_level_definition(texts: Iterable[str]) -> str:
     """A definition for `Tokeniser`, with the whole lower-case words of `texts` as its vocabulary.
 
-    As in VQA models, hyphens and slashes part words, and other marks vanish.
+    As in VQA models, hyphens and slashes part words, and other marks vanish. In a script without spaces,
+    such as Chinese, Japanese or Thai, each character is a word.
     """
     replace, pattern = tokenizers.normalizers.Replace, tokenizers.Regex
-    steps = [tokenizers.normalizers.Lowercase(), replace(pattern("[.,'!?\"()*#:;]"), ""), replace(pattern("[-/]"), " ")]
-    normaliser = tokenizers.normalizers.Sequence(steps)
-    words = sorted(_whole_words(texts, normaliser))
+    steps = [replace(pattern(_MARKS), ""), replace(pattern("[-/]"), " ")]
+    normaliser = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.NFC(), tokenizers.normalizers.Lowercase(), *steps]
+    )
+    splitters = tokenizers.pre_tokenizers
+    splitter = splitters.Sequence([splitters.WhitespaceSplit(), splitters.Split(pattern(_UNSPACED), "isolated")])
+    words = sorted(_whole_words(texts, normaliser, splitter))
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel(_numbered(["[PAD]", "[UNK]", "[MASK]", *words]), "[UNK]")
     )
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normaliser, tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normaliser, splitter
     return tokenizer.to_str()
 
 
-def _whole_words(texts: Iterable[str], normaliser: tokenizers.normalizers.Normalizer) -> set[str]:
+def _whole_words(texts: Iterable[str], normaliser: Any, splitter: Any) -> set[str]:
     """Each distinct spelling is normalised once: GQA's question supports are 22 million texts."""
     spellings = {word for text in progress(texts, "collecting words", unit=" texts") for word in text.split()}
-    return {word for spelling in spellings for word in normaliser.normalize_str(spelling).split()}
+    return {word for spelling in spellings for word, _ in splitter.pre_tokenize_str(normaliser.normalize_str(spelling))}
 
 
 def _numbered(tokens: Iterable[str]) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """The interface that every backbone offers: its passes, and how it is designed, initialised and optimised."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,6 +32,9 @@ class Pretrained(Settings):
 class BackboneSettings(Settings):
     """The settings that every backbone has. Subclass it to add your own."""
 
+    # The settings that name a file, a folder, a URL or a hub model. A run records the content behind each.
+    file_settings: ClassVar[tuple[str, ...]] = ("pretrained.weights", "pretrained.answers", "tokeniser")
+
     type: str  # the name of a built-in backbone, or the import path of your own class
     # The published weights to start from, and the facts that a result from them depends on.
     pretrained: Pretrained | None = None
@@ -61,11 +64,13 @@ class Backbone(Passes):
         tokeniser: turns questions into `Tokens`.
         settings: the values of its settings.
         blueprint: what `design` returned.
+        untrained_answers: the places in the answer list for which `initialise` found no pre-trained output.
     """
 
     settings_type: ClassVar[type[BackboneSettings]] = BackboneSettings
     lacks_word_states: ClassVar[str | None] = None  # if `Fused.words` cannot depend on the image, the reason
     tokeniser: Tokeniser
+    untrained_answers: Sequence[int] = ()
 
     def __init__(self, settings: BackboneSettings, blueprint: Blueprint) -> None:
         super().__init__()
@@ -108,10 +113,14 @@ class Backbone(Passes):
 class ClassifierBackbone(ClassifierPasses, Backbone):
     """A backbone that picks from the answer list. It brings `answer` and `task_loss`, and needs `logits`."""
 
+    barred_answers: Sequence[int] = ()  # places in the answer list that `answer` never picks
+
     def answer(self, fused: Fused) -> list[str]:
         logits = self.logits(fused)
         if logits.isnan().any():  # argmax would still name an answer
             raise UserError("The model's logits are NaN, so it has no answers. Try trainer.precision=32-true.")
+        if self.barred_answers:
+            logits = logits.index_fill(1, torch.tensor(self.barred_answers, device=logits.device), -torch.inf)
         return [self.blueprint.answers[index] for index in logits.argmax(dim=1).tolist()]
 
     def best_answers(self, fused: Fused, count: int) -> list[tuple[str, float | None]]:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,33 @@ import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from compvqa.sources.atomic import atomic_file
-from compvqa.sources.cache import check_format
-from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.cache import check_format, digest
+from compvqa.sources.cache.checksums import is_intact_zip
+from compvqa.sources.errors import Damaged, UserError, first_line
 
 FORMAT_VERSION = 1
 SECTION = "compvqa"
+PREVIOUS = "previous.ckpt"  # what last.ckpt was before it was written again
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Load without unpickling code. Tensors are mapped, so reading only the description is cheap."""
+    """Check every tensor against its checksum, which torch writes but never reads. No code is unpickled."""
+    if not Path(path).exists():
+        raise Damaged(f"The checkpoint {path} is missing.")
+    if not is_intact_zip(path):
+        raise Damaged(f"Cannot read the checkpoint {path}: it is cut short, or does not match its checksums.")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise UserError(f"Cannot read the checkpoint {path}: {first_line(error)}") from error
+        raise Damaged(f"Cannot read the checkpoint {path}: {first_line(error)}") from error
     check_format(checkpoint.get(SECTION, {}).get("format_version"), FORMAT_VERSION, path)
     return checkpoint
+
+
+def checkpoint_fingerprint(path: Path) -> str:
+    """Of its content, from the checksums that it holds."""
+    with zipfile.ZipFile(path) as archive:
+        return digest([[member.CRC, member.file_size] for member in archive.infolist()])
 
 
 class AtomicCheckpointIO(CheckpointIO):

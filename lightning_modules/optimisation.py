@@ -1,7 +1,7 @@
 """Optimisers and learning-rate schedules."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -13,7 +13,9 @@ class OptimiserSettings(Settings):
     """Adam with decoupled weight decay, and its schedule."""
 
     lr: PositiveFloat  # the learning rate that the schedule scales
-    betas: list[float] = Field([0.9, 0.999], min_length=2, max_length=2)  # Adam's two decay rates
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(
+        [0.9, 0.999], min_length=2, max_length=2
+    )  # Adam's two decay rates
     eps: PositiveFloat = 1e-8  # Adam's epsilon
     weight_decay: NonNegativeFloat = 0.0  # decoupled weight decay, as in AdamW
     bias_correction: bool = True  # Adam's bias correction; BERT's Adam has none

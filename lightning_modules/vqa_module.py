@@ -53,6 +53,7 @@ class VqaModule(LightningModule):
         self.regularisers: dict[str, Regulariser] = {}
         self.task_steps_done = 0
         self.averaged_weights: dict[str, torch.Tensor] = {}  # of the backbone, if optimiser.average is set
+        self.origin: dict[str, Any] = {}  # further entries for checkpoints: their run's id, and the weights' history
         self.answers: list[str] = []  # to the split evaluated last, in its order, on every rank
         self._answered: dict[int, str] = {}
 
@@ -146,6 +147,7 @@ class VqaModule(LightningModule):
             "answers_digest": answers_digest(self.backbone.blueprint.answers),
             "features": self.features,
             "averaged_weights": self.averaged_weights,
+            **self.origin,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

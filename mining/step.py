@@ -53,6 +53,9 @@ class MiningStep(ABC):
     def check(self, corpus: Corpus) -> None:  # noqa: B027
         """Fail now on a missing input, and not after hours of an earlier step."""
 
+    def check_mined(self, artefact: Artefact) -> None:  # noqa: B027
+        """Fail if what `build` found is of no use, so that no run is named after a method that it did not apply."""
+
     @abstractmethod
     def build(self, mine: Mine) -> Artefact:
         """Return the artefact, through `build_once`. Its report's `summary` is shown to the user."""

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from compvqa.sources.errors import Damaged
+
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
@@ -44,4 +46,9 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 
 def read_json(path: Path) -> Any:
     """Read a file that `write_json` wrote. Users' files go through `json_records` instead."""
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError as error:
+        raise Damaged(f"{path} is missing.") from error
+    except ValueError as error:
+        raise Damaged(f"{path} is damaged ({error}).") from error

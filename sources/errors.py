@@ -9,6 +9,10 @@ class UserError(Exception):
     """Names the file, row or key at fault and the remedy. The command line prints it and exits with 2."""
 
 
+class Damaged(UserError):
+    """A file that compvqa wrote is missing, or is no longer as it was written."""
+
+
 def some_of(items: Iterable[object], limit: int = 5) -> str:
     """The first few items, for a message."""
     first = [str(item) for item in islice(items, limit + 1)]

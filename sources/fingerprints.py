@@ -1,34 +1,29 @@
 """Content hashes of input files, so that caches and runs follow the data and not its path."""
 
 import hashlib
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from compvqa.sources.atomic import write_text
-from compvqa.sources.cache import cache_folder, digest
+from compvqa.sources.cache import Digest, digest
+from compvqa.sources.cache.hashes import file_hashes, sha256
 from compvqa.sources.errors import UserError
-from compvqa.sources.progress import progress
+from compvqa.sources.io.files import find_file
 
 CHECKSUMS = "SHA256SUMS"
-_REMEMBER_ABOVE = 8 << 20
 
-
-def sha256(path: Path) -> str:
-    """The file's SHA-256. A large file is read again only when its size or times change."""
-    status = path.stat()
-    stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    memo = cache_folder() / "hashes" / digest(stamp)
-    if memo.exists():
-        return memo.read_text()
-    hasher = hashlib.sha256()
-    bar = progress(None, f"hashing {path.name}", total=status.st_size, unit="B", unit_scale=True)
-    with path.open("rb") as file, bar:
-        while block := file.read(1 << 22):
-            hasher.update(block)
-            bar.update(len(block))
-    if status.st_size > _REMEMBER_ABOVE:
-        write_text(memo, hasher.hexdigest())
-    return hasher.hexdigest()
+__all__ = [
+    "CHECKSUMS",
+    "contents_fingerprint",
+    "file_hashes",
+    "input_fingerprint",
+    "listed_checksums",
+    "model_fingerprint",
+    "sha256",
+    "sizes_fingerprint",
+    "texts_fingerprint",
+    "verified_sha256",
+]
 
 
 def listed_checksums(folder: Path) -> dict[str, str]:
@@ -62,6 +57,20 @@ def model_fingerprint(name: str) -> str:
     return name
 
 
+def input_fingerprint(name: str, root: Path) -> str | None:
+    """The content behind a setting: a file, a folder, a download or a hub model's weights. None if it is not here."""
+    from compvqa.sources.io.download import download_path, is_url
+    from compvqa.sources.io.hub import downloaded_weights
+
+    if is_url(name):
+        unpacked = find_file(root, name.rpartition("/")[2].removesuffix(".zip") + ".txt")  # as word vectors may be
+        return sha256(file)[:20] if (file := unpacked or download_path(name)).exists() else None
+    for path in (root / Path(name).expanduser(), Path(name).expanduser()):
+        if path.exists():
+            return model_fingerprint(str(path))[:20]
+    return digest(list(map(sha256, files))) if (files := downloaded_weights(name)) else None
+
+
 def texts_fingerprint(texts: Iterable[str]) -> str:
     hasher = hashlib.sha256()
     for text in texts:
@@ -69,6 +78,11 @@ def texts_fingerprint(texts: Iterable[str]) -> str:
     return hasher.hexdigest()[:20]
 
 
-def sizes_fingerprint(paths: Iterable[Path]) -> str:
-    """By name and size: reading 20 GB of photos at every start would cost more than it protects."""
-    return texts_fingerprint(f"{path.name}:{path.stat().st_size}" for path in paths)
+def contents_fingerprint(paths: Sequence[Path | str], hashes: Sequence[str] | None = None) -> Digest:
+    """Of many files, such as photos, in order. `hashes` are theirs, if the caller has them."""
+    return Digest(texts_fingerprint(file_hashes(paths) if hashes is None else hashes), sizes_fingerprint(paths))
+
+
+def sizes_fingerprint(paths: Iterable[Path | str]) -> str:
+    """By name and size, as earlier releases knew photos. It finds their folders, and proves nothing."""
+    return texts_fingerprint(f"{os.path.basename(path)}:{os.path.getsize(path)}" for path in paths)  # noqa: PTH119, PTH202

@@ -1,6 +1,7 @@
 """Long jobs cut into shards, which any number of processes share and an interrupted one keeps."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -8,8 +9,10 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from compvqa.sources.atomic import atomic_file
-from compvqa.sources.cache import FORMAT_VERSION, cache_folder, digest
-from compvqa.sources.progress import progress
+from compvqa.sources.cache import FORMAT_VERSION, digest
+from compvqa.sources.cache.checksums import checksum_file, intact_files, seal
+from compvqa.sources.cache.keys import entry_folder
+from compvqa.sources.progress import notice, progress
 
 
 def run_shards(
@@ -20,9 +23,10 @@ def run_shards(
     A process takes whichever shard is free, so starting the same command on more GPUs or nodes
     divides the work. The second pass waits for shards that others hold, and redoes any that they dropped.
     """
-    folder = cache_folder() / kind / f"{digest(key)}.v{FORMAT_VERSION}"
+    folder = entry_folder(kind, digest(key), f".v{FORMAT_VERSION}")
     paths = [folder / f"{index:05d}{suffix}" for index in range(count)]
-    missing = [index for index in range(count) if not paths[index].exists()]
+    intact = intact_files(paths)
+    missing = [index for index in range(count) if paths[index] not in intact]
     with progress(None, kind.replace("_", " "), total=count, initial=count - len(missing), unit="shard") as bar:
         for timeout in (0, -1):
             busy = []
@@ -34,12 +38,21 @@ def run_shards(
                     busy.append(index)
                     continue
                 with lock:
-                    if not paths[index].exists():
-                        with atomic_file(paths[index]) as file:
-                            write(index, file)
+                    if not intact_files([paths[index]]):
+                        _write_shard(paths[index], partial(write, index))
                 bar.update()
             missing = busy
     return paths
+
+
+def _write_shard(path: Path, write: Callable[[BinaryIO], None]) -> None:
+    if path.exists():
+        notice(f"{path} is damaged, and is written again.")
+        path.unlink()
+    checksum_file(path).unlink(missing_ok=True)
+    with atomic_file(path) as file:
+        write(file)
+    seal(path)
 
 
 def join_arrays(shards: Sequence[Path], rows: int, folder: Path) -> None:

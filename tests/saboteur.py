@@ -8,7 +8,7 @@ import torch
 
 from compvqa.lightning_modules import Regulariser, Term
 from compvqa.mining.references import skill_references
-from compvqa.sources.vision import store
+from compvqa.sources.vision import conversion
 
 MOMENT, _, HARM = os.environ.get("SABOTAGE", "").partition(" ")
 
@@ -36,9 +36,9 @@ def strike_at_call(owner, name, number):
 
 
 if "SABOTAGE" in os.environ:  # never in pytest's own process, whose shards others share
-    store._COMMIT_EVERY, skill_references._SHARD_SIZE = 4, 16
+    conversion._COMMIT_EVERY, skill_references._SHARD_SIZE = 4, 16
 if MOMENT == "conversion":
-    strike_at_call(store, "_scaled_boxes", 11)
+    strike_at_call(conversion, "_scaled_boxes", 11)
 if MOMENT == "mining":
     strike_at_call(skill_references, "_others", 40)
 if MOMENT == "checkpoint":

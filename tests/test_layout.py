@@ -133,7 +133,7 @@ def python_files(names):
 
 
 def test_the_code_hash_covers_every_module(on_disk):
-    assert "compvqa/run/folder.py" in on_disk
+    assert "compvqa/run/folder/run_folder.py" in on_disk
     assert code_hashes([]).keys() == python_files(on_disk)
 
 

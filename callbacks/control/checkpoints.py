@@ -1,5 +1,6 @@
 """Writes `last.ckpt` and `best.ckpt` at step boundaries, and stops there when a signal asks."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from pydantic import PositiveInt
 from compvqa.callbacks.control.journal import Journal, diverged
 from compvqa.callbacks.control.stop_signals import Interrupted, StopSignals
 from compvqa.datamodules import Batch
+from compvqa.lightning_modules.checkpoint_format import PREVIOUS
 from compvqa.sources.settings import Settings
 
 
@@ -24,6 +26,7 @@ class Checkpoints(Callback):
     def __init__(self, folder: Path, settings: CheckpointSettings, journal: Journal, signals: StopSignals) -> None:
         self._folder, self._settings, self._journal, self._signals = folder, settings, journal, signals
         self._best: float | None = None
+        self.last_is_intact = True  # if not, it must not take the place of the checkpoint before it
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best}
@@ -57,6 +60,12 @@ class Checkpoints(Callback):
             raise diverged(f"The weight {names[finite.index(False)]} is not finite", pl_module.task_steps_done)
 
     def _save_last(self, trainer: Trainer, pl_module: Any, stop: bool) -> None:
-        trainer.save_checkpoint(self._folder / "last.ckpt", weights_only=False)
+        last, previous = self._folder / "last.ckpt", self._folder / PREVIOUS
+        if trainer.is_global_zero and self.last_is_intact and last.exists():
+            previous.unlink(missing_ok=True)
+            with suppress(OSError):  # a file system without links keeps no spare
+                previous.hardlink_to(last)
+        trainer.save_checkpoint(last, weights_only=False)
+        self.last_is_intact = True
         if stop:
             raise Interrupted(pl_module.task_steps_done)

@@ -62,7 +62,7 @@ class Journal(Callback):
         if broken := [name for name, mean in means.items() if not math.isfinite(mean)]:
             raise diverged(f"The loss term {', '.join(broken)} is not finite", pl_module.task_steps_done)
         now, steps = time.perf_counter(), pl_module.task_steps_done
-        rate = (steps - self._since[1]) * self._data.settings.batch_size / (now - self._since[0])
+        rate = (steps - self._since[1]) * pl_module.schedule.plan.batch_size / (now - self._since[0])
         self._since = (now, steps)
         row = {f"loss/{name}": mean for name, mean in means.items()}
         row |= {"lr": trainer.optimizers[0].param_groups[0]["lr"], "questions_per_second": rate}

@@ -73,7 +73,8 @@ class RunLogger(Logger):
     def start(self, settings: WandbSettings, run_id: str, config: Mapping[str, Any], kept_rows: int) -> None:
         """Open the logs, dropping rows written after the checkpoint that the run resumes from."""
         self._log = self._folder / "log.jsonl"
-        rows = self._log.read_text().splitlines(keepends=True)[:kept_rows] if self._log.exists() else []
+        rows = self._log.read_text(errors="replace").splitlines(keepends=True)[:kept_rows] if self._log.exists() else []
+        rows = [row for row in rows if row.endswith("}\n")]  # the next row must not go on from a broken one
         write_text(self._log, "".join(rows))
         self.rows = len(rows)
         mode = wandb_mode(settings)

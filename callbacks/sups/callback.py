@@ -58,6 +58,7 @@ class Sups(Regulariser):
 
     def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
         counts, batch_size = self._counts(), getattr(corpus.settings, "batch_size", None)
+        batch_size = batch_size and min(batch_size, len(corpus.labelled_rows))
         sets = {name: mined[name] for name in self.mining_steps()}
         for modality, count in counts.items():
             if (artefact := sets.get(f"{modality}_supports")) is not None:

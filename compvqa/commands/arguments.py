@@ -71,9 +71,11 @@ def build_parser(words: Sequence[str] | None = None) -> ArgumentParser:
         add_arguments(score, next((word for word in (words or ())[1:2] if "." in word), None))
     submission = command("submission", "write a file for an evaluation server, if the predictions are complete")
     if is_needed("submission"):
+        from compvqa.evaluation.metrics.prediction_files import add_reading_arguments
         from compvqa.evaluation.server_files import servers
 
         submission.add_argument("server", choices=list(servers()))
+        add_reading_arguments(submission)
     submission.add_argument("--questions", required=True, help="all that the server asks", **_FILES)
     submission.add_argument("--predictions", required=True, **_FILES)
     submission.add_argument("--out", required=True, **_FILE)

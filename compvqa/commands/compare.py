@@ -4,22 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from compvqa.configuration.keys import RUN_FORMAT_VERSION, SWEEP_FORMAT_VERSION, essential, flatten
+from compvqa.commands.variants import labelled
+from compvqa.configuration.keys import SWEEP_FORMAT_VERSION, essential, flatten
 from compvqa.evaluation.reports.comparison import compare
 from compvqa.evaluation.reports.formats import as_csv, as_latex, as_markdown, as_text
 from compvqa.evaluation.reports.page import as_page
-from compvqa.evaluation.reports.run_names import marked
 from compvqa.evaluation.reports.run_records import FinishedRun
 from compvqa.released.manifests import completed
+from compvqa.run.folder.files import check_results, read_config, read_manifest
 from compvqa.sources.atomic import read_json, write_text
-from compvqa.sources.cache import check_format, digest
+from compvqa.sources.cache import check_format
 from compvqa.sources.errors import UserError
-
-# Runs of one variant may differ in these. What the data is, is told by its fingerprints.
-_WITHIN_A_VARIANT = ("name", "seed", "data.holdout", "data.root")
-_SET_BY_A_HOLDOUT = ("checkpoint.report", "mining.concepts")
 
 
 def compare_folders(paths: Sequence[Path], out: Path | None) -> str:
@@ -65,28 +60,13 @@ def _runs_in(path: Path, plan: dict[str, Any] | None) -> list[Path]:
 def _read_runs(paths: Sequence[Path]) -> list[FinishedRun]:
     if not paths:
         raise UserError("No run is finished, so there is nothing to compare.")
-    configs: list[Any] = [OmegaConf.to_container(OmegaConf.load(path / "config.yaml")) for path in paths]
-    settings = [essential(dict(flatten(config))) for config in configs]
-    names = [config.get("variant") or config["name"] for config in configs]
     runs = []
-    for path, own, name in zip(paths, settings, names, strict=True):
-        manifest = completed(read_json(path / "run.json"), own)
-        check_format(manifest.get("format_version"), RUN_FORMAT_VERSION, path / "run.json")
-        # Runs that share a name but not their settings are told apart, and never averaged.
-        namesakes = [other for other, other_name in zip(settings, names, strict=True) if other_name == name]
-        keys = sorted({key for other in namesakes for key in _differences(own, other)})
-        detail = ", ".join(f"{key.rpartition('.')[2]}={own.get(key)}" for key in keys)
-        detail = detail if len(keys) < 4 else digest([own.get(key) for key in keys])[:6]
-        label = marked(f"{name} ({detail})" if keys else name, manifest["approximations"])
-        metrics = read_json(path / "metrics.json")
-        runs.append(FinishedRun(path, name, label, own, manifest, metrics))
-    return runs
-
-
-def _differences(first: dict[str, Any], second: dict[str, Any]) -> set[str]:
-    keys = {key for key in {*first, *second} if first.get(key) != second.get(key) and key not in _WITHIN_A_VARIANT} - {
-        "mining"
-    }
-    if bool(first.get("data.holdout")) != bool(second.get("data.holdout")):
-        return {key for key in keys if not key.startswith(_SET_BY_A_HOLDOUT)}
-    return keys
+    for path in paths:
+        manifest = read_manifest(path)
+        config = read_config(path, manifest)
+        check_results(path, manifest)
+        settings, name = essential(dict(flatten(config))), config.get("variant") or config["name"]
+        runs.append(
+            FinishedRun(path, name, name, settings, completed(manifest, settings), read_json(path / "metrics.json"))
+        )
+    return labelled(runs)

@@ -1,12 +1,17 @@
 """`compvqa score`: scores anyone's predictions, with a data set's scorer or a benchmark. Imports no torch."""
 
 import inspect
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentError, ArgumentParser, Namespace
+from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from compvqa.evaluation.benchmarks.benchmark import settings_for_scoring
+from compvqa.evaluation.metrics.free_text import RULE
+from compvqa.evaluation.metrics.prediction_files import add_reading_arguments
 from compvqa.evaluation.metrics.scorer import scorer_class, scorer_of
 from compvqa.sources.datasets import DataSet
+from compvqa.sources.errors import UserError
 from compvqa.sources.registry import BENCHMARK_BASE, BENCHMARKS, DATA_SET_BASE, DATA_SETS, data_set_class, load_class
 
 
@@ -31,10 +36,34 @@ def add_arguments(score: ArgumentParser, own: str | None = None) -> None:
         text = (inspect.getdoc(kind) or "").partition("\n")[0]
         parser = subcommands.add_parser(name, help=text.replace("%", "%%"), description=text)
         kind.add_arguments(parser)
+        with suppress(ArgumentError):  # a plug-in may have flags of these names for itself
+            add_reading_arguments(parser)
+            parser.set_defaults(has_reading_flags=True)
         parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def score_files(options: Namespace) -> dict[str, Any]:
+    """The figures, with notes on how the predictions were read."""
+    flags = vars(own := copy(options))
+    scores = _scores(own)
+    given = [name for name in ("prediction_column", "id_column", "short_answers") if flags.get(name)]
+    if given and flags.get("has_reading_flags") and "reading_notes" not in flags:
+        flag = given[0].replace("_", "-")
+        raise UserError(f"{options.benchmark} does not read its files with `predictions_in`, so --{flag} cannot apply.")
+    notes = [*scores.get("notes", ()), *flags.get("reading_notes", ())]
+    if flags.get("short_answers"):
+        scores["normalisation"] = RULE
+    elif flags.get("has_free_text") and isinstance(scores.get("accuracy"), float):
+        shortened = _scores(Namespace(**vars(options) | {"short_answers": True}))["accuracy"]
+        if shortened > scores["accuracy"]:
+            notes.append(
+                "Answers must match by the official rule, and some predictions lose points only for their letter case, "
+                f"a full stop, spaces or the like. With --short-answers the accuracy is {shortened:.2f}."
+            )
+    return scores | ({"notes": list(dict.fromkeys(notes))} if notes else {})
+
+
+def _scores(options: Namespace) -> dict[str, Any]:
     name = options.benchmark
     if not issubclass(kind := _plugin(name), DataSet):
         return kind.score_files(options)

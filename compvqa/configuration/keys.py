@@ -11,7 +11,7 @@ SWEEP_FORMAT_VERSION = 1
 _OPERATIONAL = """
     run_dir variant allow_code_change cluster cluster.* wandb.* checkpoint.every_n_steps
     backbone.activation_checkpointing backbone.compile data.features.on_device
-    data.features.stage_to data.num_workers data.micro_batch_size data.eval_batch_size
+    data.allow_overlap data.features.stage_to data.num_workers data.micro_batch_size data.eval_batch_size
     data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size
     trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
     trainer.benchmark trainer.inference_mode trainer.detect_anomaly trainer.profiler
@@ -31,3 +31,9 @@ def essential(flat: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that decide a run's result."""
     patterns = _OPERATIONAL.split()
     return {key: value for key, value in flat.items() if not any(fnmatchcase(key, p) for p in patterns)}
+
+
+def binding(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of them that a run must keep. Fingerprints guard the data wherever it lies, and steps the run's length."""
+    free = ("name", "data.root", "trainer.max_steps", "trainer.max_epochs")
+    return {key: value for key, value in essential(flat).items() if key not in free}

@@ -76,6 +76,13 @@ class TrainerSettings(Settings):
             raise ValueError("should be a number of steps, or a fraction of an epoch above 0 and up to 1.0")
         return value
 
+    @field_validator("devices")
+    @classmethod
+    def _names_a_device(cls, value: int | list[int] | str) -> int | list[int] | str:
+        if value in (0, []) or (isinstance(value, int) and value < -1) or (isinstance(value, list) and min(value) < 0):
+            raise ValueError("should be a number of devices, a list of GPU indices, or auto")
+        return value
+
     @model_validator(mode="after")
     def _has_an_end(self) -> "TrainerSettings":
         if self.max_epochs is None and self.max_steps < 0:

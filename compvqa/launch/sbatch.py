@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from compvqa.config import Experiment
+from compvqa.evaluating import has_initial_results
 from compvqa.launch.slurm_script import batch_script
 from compvqa.launch.trainer import accumulation
 from compvqa.preparation import check_without_device, fetch_models
@@ -111,6 +112,8 @@ def _needs_a_job(experiment: Experiment, preparing: bool = False) -> bool:
     job_script(experiment, run.path)
     if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Use --print-script to see the job, or --here to run it directly.")
+    if not (preparing or experiment.config.trainer.trains) and has_initial_results(experiment):
+        return False
     if not preparing:
         run.check_settings(experiment)
     fingerprints, steps = check_without_device(experiment)

@@ -37,6 +37,8 @@ def cluster_environment(settings: TrainerSettings) -> ClusterEnvironment:
     on_gpus = settings.accelerator in ("gpu", "cuda") or (settings.accelerator == "auto" and torch.cuda.is_available())
     if on_gpus and not torch.backends.mps.is_available() and torch.cuda.device_count() < devices:
         raise UserError(f"trainer.devices asks for {devices} GPUs, but this node shows {torch.cuda.device_count()}.")
+    if isinstance(settings.devices, list) and not on_gpus and not torch.backends.mps.is_available():
+        raise UserError(f"trainer.devices={settings.devices} lists GPUs, but this run is on the CPU. Give a number.")
     environment: ClusterEnvironment
     if TorchElasticEnvironment.detect():
         launcher, environment = "torchrun", TorchElasticEnvironment()

@@ -63,9 +63,11 @@ def build_trainer(config: Config, *, unused_parameters: bool = False, **options:
     strategy: Any = "auto"
     if world_size(config) > 1:
         strategy = DDPStrategy(find_unused_parameters=unused_parameters or settings.strategy.endswith("_true"))
+    passed = settings.model_dump(exclude=_PLANNED)
+    passed["devices"] = "auto" if settings.devices == -1 else settings.devices  # Lightning refuses -1 on a CPU
     try:
         trainer = Trainer(
-            **settings.model_dump(exclude=_PLANNED),
+            **passed,
             **{"logger": False, **options},
             strategy=strategy,
             plugins=[AtomicCheckpointIO(), environment],
@@ -74,7 +76,7 @@ def build_trainer(config: Config, *, unused_parameters: bool = False, **options:
             enable_checkpointing=False,
             enable_progress_bar=False,
         )
-    except (MisconfigurationException, ValueError) as error:
+    except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
         raise UserError(f"The trainer settings do not fit this machine: {first_line(error)}") from error
     choose_kernels(trainer.strategy.root_device.type, set_determinism=settings.deterministic is None)
     # Lightning's SIGTERM handler communicates from inside the signal, which can hang the ranks, and it has

@@ -43,6 +43,7 @@ class Outputs:
     examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     raw_answers: dict[str, list[str]] = field(default_factory=dict)  # before they were normalised
     notes: list[str] = field(default_factory=list)
+    cut_questions: dict[str, float] = field(default_factory=dict)
 
 
 def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule, concepts: list[str] | None = None) -> Outputs:
@@ -58,10 +59,11 @@ def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule, concepts
         found = {split: _grounding(backbone, data.corpus, split) for split in data.settings.evaluate}
         grounding = {split: scores for split, scores in found.items() if scores}
     texts = {split: data.corpus.tables[split].distinct_texts() for split in answers if trainer.is_global_zero}
-    unknown = {
-        split: data.tokeniser.unknown_rate(each, np.bincount(rows).tolist()) for split, (each, rows) in texts.items()
-    }
-    return Outputs(answers, grounding, unknown, examples)
+    unknown, cut = (
+        {split: rate(each, np.bincount(rows).tolist()) for split, (each, rows) in texts.items()}
+        for rate in (data.tokeniser.unknown_rate, data.tokeniser.cut_rate)
+    )
+    return Outputs(answers, grounding, unknown, examples, cut_questions=cut)
 
 
 def _grounding(backbone: Backbone, corpus: Corpus, split: str) -> dict[str, Any] | None:

@@ -26,7 +26,7 @@ def sample_examples(
     backbone: Backbone, corpus: Corpus, concepts: Sequence[str] | None
 ) -> dict[str, list[dict[str, Any]]]:
     """For the evaluated splits, `novel`, and those that benchmarks name. The choice rests on question ids alone."""
-    settings, find_spans, photos = corpus.settings, ConceptSpans(concepts), corpus.photos()
+    settings, find_spans = corpus.settings, ConceptSpans(concepts)
     splits = [*settings.evaluate, *(split for each in scored_benchmarks(corpus) for split in each.example_splits())]
     pools = {split: (split, np.arange(len(corpus.tables[split]))) for split in splits}
     if corpus.holdout:
@@ -35,7 +35,7 @@ def sample_examples(
     for name, (split, pool) in pools.items():
         load, examples[name] = Loader(corpus, split, backbone.tokeniser), []
         benchmark = settings.benchmark_of(split) if split in corpus.own_stores else None
-        source = photos if benchmark is None or (own := benchmark.own_photos()) is None else own
+        source = corpus.photos(split) if benchmark is None or (own := benchmark.own_photos()) is None else own
         ranks = np.array([zlib.crc32(key.encode()) for key in load.table.stream("id")])[pool]
         chosen = pool[np.argsort(ranks, kind="stable")[:_SAMPLE_SIZE]]
         for rows in np.split(chosen, range(_BATCH_SIZE, len(chosen), _BATCH_SIZE)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -16,13 +17,14 @@ from compvqa.datamodules import VqaDataModule
 from compvqa.evaluation.metrics.scorer import scorer_of
 from compvqa.launch.trainer import accumulation, build_trainer
 from compvqa.lightning_modules import Backbone, VqaModule
-from compvqa.lightning_modules.checkpoint_format import read_checkpoint
 from compvqa.preparation import Prepared, look_up_words, on_local_disk, plan_training
 from compvqa.run.answering import EvaluationProgress
 from compvqa.run.folder import RunFolder
+from compvqa.run.history import History
 from compvqa.run.leak_audit import audit_holdout
 from compvqa.run.restoring import backbone_weights, checkpoint_facts, restored_backbone
 from compvqa.sources.atomic import write_json
+from compvqa.sources.errors import Damaged
 from compvqa.sources.progress import launcher_rank, notice
 
 
@@ -44,11 +46,17 @@ class Fitting:
     ) -> None:
         self._experiment, self._run, self._prepared = experiment, run, prepared
         config, corpus = experiment.config, on_local_disk(prepared.corpus)
-        last = read_checkpoint(run.last) if run.last.exists() else None
+        point = run.resume_point()
+        self._start, last = (point[0], point[1]) if point else (None, None)
+        if last and experiment.reported_checkpoint == "best" and last["callbacks"]["Checkpoints"]["best"] is not None:
+            _check_best(run)
         self._position: int = last["global_step"] if last else 0
         self._log_rows: int = last["callbacks"]["Journal"]["log_rows"] if last else 0
         backbone = restored_backbone(last) if last else initial
         assert backbone is not None
+        # An earlier release may have counted a table's answers otherwise, and the weights need their own list.
+        corpus = replace(corpus, answers=backbone.blueprint.answers) if last else corpus
+        self.history = History.of(experiment, prepared.corpus)
         backbone.settings = experiment.backbone_settings  # a resumed run may change those that affect no result
         look_up_words(backbone, corpus, prepared.mined)
         if backbone.settings.compile:
@@ -65,7 +73,9 @@ class Fitting:
     def _build_trainer(self, callbacks: Sequence[Callback]) -> Trainer:
         config, signals = self._experiment.config, StopSignals()
         journal = Journal(self._logger, self.data, config.trainer.log_every_n_steps, config.trainer.enable_progress_bar)
-        control = [signals, journal, Checkpoints(self._run.checkpoints, config.checkpoint, journal, signals)]
+        checkpoints = Checkpoints(self._run.checkpoints, config.checkpoint, journal, signals)
+        checkpoints.last_is_intact = self._start == self._run.last
+        control = [signals, journal, checkpoints]
         if config.optimiser.average:
             control.insert(0, WeightAverage(config.optimiser.average))
         return build_trainer(
@@ -86,11 +96,12 @@ class Fitting:
             run.begin(
                 experiment, prepared.fingerprints(), steps=steps, mining=prepared.reports, sources=prepared.sources
             )
+            self.module.origin = {"run": run.manifest()["id"], "history": self.history.saved()}
             if self._audit:
                 write_json(run.path / "leak_audit.json", self._audit)
             self._logger.start(experiment.config.wandb, run.manifest()["id"], experiment.flat(), self._log_rows)
             verb = "Resuming" if self._position else "Starting"
-            notice(f"{verb} {run.path}: {steps} steps of {experiment.config.data.batch_size} questions.")
+            notice(f"{verb} {run.path}: {steps} steps of {self._schedule.plan.batch_size} questions.")
         succeeded = False
         try:
             yield
@@ -101,13 +112,12 @@ class Fitting:
     def fit(self) -> None:
         """Take the steps that are left."""
         if self._position < self._schedule.stretch_ends[-1]:
-            start = self._run.last if self._position else None
-            self.trainer.fit(self.module, datamodule=self.data, ckpt_path=start, weights_only=True)
+            self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self._start, weights_only=True)
 
     def load_reported_weights(self) -> dict[str, Any]:
         """Returns what the results must state about that checkpoint."""
         name = self._experiment.reported_checkpoint
-        checkpoint = read_checkpoint(self._run.checkpoints / f"{name}.ckpt")
+        checkpoint = self._run.checkpoint(name)
         self.module.backbone.load_state_dict(backbone_weights(checkpoint))
         return checkpoint_facts(self._experiment, name, checkpoint, self._prepared.sources)
 
@@ -116,3 +126,12 @@ class Fitting:
         entries = (numeric_scores(f"final/{entry}", scores, breakdowns) for entry, scores in metrics.items())
         self._logger.log_results({name: value for entry in entries for name, value in entry.items()})
         self._logger.log_examples(example_splits)
+
+
+def _check_best(run: RunFolder) -> None:
+    """Now, and not when training is over."""
+    try:
+        run.checkpoint("best")
+    except Damaged as damage:
+        remedy = f"Restore it, or go on without selection: add checkpoint.report=last run_dir={run.path}"
+        raise Damaged(f"{damage} {remedy}") from damage

@@ -2,9 +2,14 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
 from compvqa.config import Experiment
 from compvqa.evaluation.benchmarks import Benchmark
 from compvqa.lightning_modules import Backbone
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.corpus.leaks import tolerated
 from compvqa.sources.questions.holdout import MIN_TEST, HoldOut
 
 
@@ -43,3 +48,50 @@ def notes_on_the_data(
             yield "The hold-out follows compvqa's rules, so it is not the paper's exact split."
     if data.shuffle_images:
         yield "The images were shuffled among the questions, as a control."
+
+
+def notes_on_initial_weights(experiment: Experiment, backbone: Backbone) -> list[str]:
+    untrained, answers = len(backbone.untrained_answers), len(backbone.blueprint.answers)
+    if experiment.backbone_settings.pretrained is None:
+        return ["These weights are random: they were neither pre-trained nor trained here."]
+    if untrained == answers:
+        return ["The answer layer is random, so the score means nothing. Is backbone.pretrained.answers set?"]
+    return [f"{untrained} of the {answers} answers have no pre-trained output, and are never predicted."] * bool(
+        untrained
+    )
+
+
+def skipped_rows(corpus: Corpus) -> list[str]:
+    report = corpus.train.artefact.report if corpus.settings.train in corpus.tables else {}
+    if not report.get("skipped"):
+        return []
+    return [f"Unusable training rows were skipped: {report['skipped']}. The first: {report['first_skipped']}"]
+
+
+def notes_on_renamed_splits(experiment: Experiment, corpus: Corpus, split: str) -> Iterator[str]:
+    """Pre-trained weights name the splits that they saw, and `data.files` can give those questions any name."""
+    data, pretrained = corpus.settings, experiment.backbone_settings.pretrained
+    if pretrained is None or split not in data.files:
+        return
+    for name, _, source in (each.partition("/") for each in pretrained.seen):
+        if (
+            name == data.name
+            and source in data.data_set.splits
+            and source != split
+            and _asks_from(corpus, split, source)
+        ):
+            yield f"{pretrained.weights} was trained on {source} questions, so the {split} score is inflated."
+
+
+def _asks_from(corpus: Corpus, split: str, source: str) -> bool:
+    """By content if the data root has the published split, and otherwise by the files' names."""
+    data_set, table = corpus.settings.data_set, corpus.tables[split]
+    if not (paths := data_set.find(source).paths):
+        published = {name.partition(".")[0] for names in data_set.alternatives(source) for name in names}
+        return any(path.name.partition(".")[0] in published for path in corpus.files[split])
+    ours, theirs = (
+        each.wording_hashes()
+        ^ np.array([xxh3_64_intdigest(key.encode()) for key in each.image_ids], np.uint64)[each.image_numbers]
+        for each in (table, data_set.open_table(source, paths))
+    )
+    return bool(np.isin(ours, theirs).sum() > tolerated(len(table)))

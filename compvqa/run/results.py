@@ -9,13 +9,19 @@ import pyarrow.parquet as pq
 from compvqa.config import Experiment
 from compvqa.configuration.registry import HOLDOUT_STEP
 from compvqa.evaluation.benchmarks import Benchmark
+from compvqa.evaluation.blind import guess
+from compvqa.evaluation.metrics.scores import UNAVAILABLE
+from compvqa.evaluation.self_checks import check_split
 from compvqa.evaluation.splits import as_answered, question_scorer, score_all, scored_benchmarks
+from compvqa.lightning_modules import Backbone
 from compvqa.run.answering import Outputs
 from compvqa.run.folder import RunFolder
-from compvqa.run.notes import notes_on_the_data, notes_on_the_run
+from compvqa.run.history import History
+from compvqa.run.notes import notes_on_renamed_splits, notes_on_the_data, notes_on_the_run
 from compvqa.run.published import published_figures
 from compvqa.sources.atomic import atomic_file, write_json, write_text
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.corpus.leaks import check_overlap
 from compvqa.sources.datasets import Question
 from compvqa.sources.language.concept_words import ConceptMatcher
 from compvqa.sources.questions.skills import skill_of
@@ -42,13 +48,22 @@ def mined_concepts(mining: Mapping[str, Any]) -> list[str] | None:
 
 
 def write_results(
-    run: RunFolder, experiment: Experiment, corpus: Corpus, outputs: Outputs, facts: Mapping[str, Any]
+    run: RunFolder,
+    experiment: Experiment,
+    corpus: Corpus,
+    outputs: Outputs,
+    facts: Mapping[str, Any],
+    history: History | None = None,
 ) -> Metrics:
     """`metrics.json` comes last, so it never describes predictions that are not there.
 
     Args:
         facts: what every split's entry states beside its scores, such as the checkpoint that was used.
+        history: that of the weights, if it is not the experiment's own.
     """
+    history = history or History.of(experiment, corpus)
+    overlaps = check_overlap(corpus, history.exposure) if history.exposure else {}
+    blind = _blind_scores(corpus, history.guesses) if history.guesses else {}
     benchmarks, answered = scored_benchmarks(corpus), as_answered(corpus, outputs.answers)
     _write_records(run, corpus, outputs, benchmarks)
     metrics = score_all(corpus, outputs.answers)
@@ -60,19 +75,43 @@ def write_results(
             scores |= owner.unknown_words(entry, outputs.unknown_words)
         elif entry in outputs.unknown_words:
             scores["unknown_words"] = outputs.unknown_words[entry]
+        if entry in outputs.cut_questions:
+            scores["cut_questions"] = outputs.cut_questions[entry]
+        scores["blind"] = blind.get(entry, {}).get("accuracy", UNAVAILABLE)
+        met = [each for split in _splits_of(entry, owner) for each in overlaps.get(split, ())]
+        if any(each.is_real for each in met):
+            scores["overlap"] = sum(each.questions for each in met)
         notes = [
             *outputs.notes,
             *notes_on_the_run(experiment, entry),
             *(owner.notes(entry, answered, facts["selected_on"]) if owner else ()),
             *notes_on_the_data(experiment, entry, owner, corpus.store.extractor, corpus.holdout),
             *scores.pop("notes", ()),
+            *history.notes,
+            *(each.note for each in met),
         ]
+        if entry in corpus.settings.evaluate:
+            has_answer_list = issubclass(experiment.backbone_class, Backbone)
+            notes += notes_on_renamed_splits(experiment, corpus, entry)
+            notes += check_split(corpus, entry, outputs.answers[entry], scores, has_answer_list)
         scores |= {"features": corpus.store.extractor, **facts, "notes": notes}
     for name, text in (file for benchmark in benchmarks for file in benchmark.extra_files(answered).items()):
         write_text(run.path / name, text)
     run.update(published=published_figures(experiment, corpus))
     write_json(run.path / "metrics.json", metrics)
     return metrics
+
+
+def _blind_scores(corpus: Corpus, guesses: Mapping[str, str]) -> Metrics:
+    splits = corpus.settings.evaluation_splits
+    return score_all(corpus, {split: guess(guesses, corpus.tables[split].stream("text")) for split in splits})
+
+
+def _splits_of(entry: str, owner: Benchmark | None) -> list[str]:
+    """Those that an entry of `metrics.json` is computed from."""
+    if owner is None:
+        return ["val" if entry == "novel" else entry]
+    return [split for split in owner.splits() if split.startswith(entry)] or owner.splits()
 
 
 def _write_records(run: RunFolder, corpus: Corpus, outputs: Outputs, benchmarks: Sequence[Benchmark]) -> None:

@@ -3,11 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import ValidationError
 
+from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scorer import FILES, scorer_of
 from compvqa.evaluation.metrics.scores import Matching, Mean
 from compvqa.evaluation.reports.run_records import ACCURACY, Column, FinishedRun
@@ -15,7 +17,6 @@ from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.datasets import Question
 from compvqa.sources.datasets.extra_splits import ExtraSplits
 from compvqa.sources.errors import UserError
-from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.registry import BENCHMARKS
 
 Scores = dict[str, Any]
@@ -127,8 +128,9 @@ class Benchmark(ExtraSplits):
         if not len(options.truth) == len(options.predictions) == len(splits):
             raise UserError(f"Give --truth and --predictions one file for each of: {', '.join(splits)}.")
         truth: dict[str, Path] = dict(zip(splits, options.truth, strict=True))
-        predictions = dict(zip(splits, map(read_predictions, options.predictions), strict=True))
         read = benchmark.read or data.data_set.read_truth
+        files = zip(splits, options.predictions, strict=True)
+        predictions = {split: predictions_in(path, options, partial(read, [truth[split]])) for split, path in files}
         return benchmark.score(Answered(lambda split: read([truth[split]]), predictions.__getitem__, scorer.score))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from compvqa.evaluation.benchmarks.benchmark import Answered, Benchmark, Scores, accuracy_by_part
+from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scorer import FILE, add_file_arguments
 from compvqa.evaluation.metrics.scores import Matching
 from compvqa.evaluation.metrics.vqa import add_rule_argument, vqa_score
@@ -18,7 +19,6 @@ from compvqa.sources.datasets.vqa2 import Vqa2
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.files import find_file
 from compvqa.sources.io.json_records import json_records
-from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.questions.question import text_field
 from compvqa.sources.settings import Settings, Text, stored_if_set
 
@@ -97,7 +97,9 @@ class Ce(Benchmark):
         if not truth:
             raise UserError("--truth needs val's annotations, beside VQA-CE's lists.")
         lists = {part: getattr(options, part) or given.get(part) or _list_in(truth[0].parent, part) for part in LISTED}
-        matching = Matching(read_predictions(options.predictions), options.partial)
+        matching = Matching(
+            predictions_in(options.predictions, options, lambda: read_vqa_truth(truth)), options.partial
+        )
         scores = {
             each.id: vqa_score(each, answer, options.rule) for each, answer in matching.pairs(read_vqa_truth(truth))
         }

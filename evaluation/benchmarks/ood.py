@@ -1,15 +1,19 @@
 """GQA-OOD (Kervadec et al., 2021): accuracy on frequent and on rare answers."""
 
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from compvqa.evaluation.benchmarks.benchmark import Answered, Benchmark, Scores
 from compvqa.evaluation.metrics.gqa import score_gqa
+from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scorer import add_file_arguments
 from compvqa.evaluation.metrics.scores import UNAVAILABLE
 from compvqa.sources.datasets.gqa import read_gqa
-from compvqa.sources.io.predictions import read_predictions
+from compvqa.sources.errors import UserError
+from compvqa.sources.io.json_records import json_objects
 from compvqa.sources.questions.question import Question
 from compvqa.sources.settings import Settings
 
@@ -56,5 +60,25 @@ class Ood(Benchmark):
 
     @classmethod
     def score_files(cls, options: Namespace) -> Scores:
-        head, tail = (read_gqa([path]) for path in options.truth)
-        return score_ood(head, tail, read_predictions(options.predictions), options.partial)
+        head, tail = reversed(options.truth) if _are_swapped(*options.truth) else options.truth
+        predictions = predictions_in(options.predictions, options, lambda: read_gqa([head, tail]))
+        return score_ood(read_gqa([head]), read_gqa([tail]), predictions, options.partial)
+
+
+def _are_swapped(first: Path, second: Path) -> bool:
+    """By the files' names or else by their content: within a local group, the tail has the rarer answers."""
+    named = [{part for part in ("head", "tail") if part in path.name.lower()} for path in (first, second)]
+    if first.resolve() == second.resolve():
+        raise UserError(f"{first} is given twice. --truth takes the head's file and the tail's.")
+    if named in ([{"head"}, {"tail"}], [{"tail"}, {"head"}]):
+        return named[0] == {"tail"}
+    ours, theirs = map(_commonest_per_group, (first, second))
+    return (
+        sum((theirs[group] > count) - (theirs[group] < count) for group, count in ours.items() if group in theirs) > 0
+    )
+
+
+def _commonest_per_group(path: Path) -> dict[str, int]:
+    rows = (row for _, _, row in json_objects(path) if isinstance(row.get("groups"), dict))
+    counts = Counter((str(row["groups"].get("local")), str(row.get("answer"))) for row in rows)
+    return {group: count for (group, _), count in reversed(counts.most_common())}

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from compvqa.evaluation.benchmarks.benchmark import Answered, Benchmark, Scores
+from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scorer import add_file_arguments
 from compvqa.evaluation.metrics.scores import Matching, Mean
 from compvqa.evaluation.metrics.vqa import add_rule_argument, vqa_score
@@ -18,7 +19,6 @@ from compvqa.evaluation.reports.run_records import Column, FinishedRun, scored
 from compvqa.sources.datasets.vqa import read_vqa_truth
 from compvqa.sources.datasets.vqa2 import Vqa2, official_files
 from compvqa.sources.errors import UserError
-from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.questions.vqa_text import Rule
@@ -114,8 +114,9 @@ class Rephrasings(Benchmark):
 
     @classmethod
     def score_files(cls, options: Namespace) -> Scores:
-        predictions, truth = read_predictions(options.predictions), read_vqa_truth(_with_question_file(options.truth))
-        return score_rephrasings(truth, predictions, rule=options.rule, partial=options.partial)
+        files = _with_question_file(options.truth)
+        predictions = predictions_in(options.predictions, options, lambda: read_vqa_truth(files))
+        return score_rephrasings(read_vqa_truth(files), predictions, rule=options.rule, partial=options.partial)
 
 
 def _with_question_file(paths: list[Path]) -> list[Path]:

@@ -2,18 +2,19 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from compvqa.evaluation.benchmarks.benchmark import Answered, Benchmark, Scores, accuracy_by_part
 from compvqa.evaluation.metrics.gqa import gqa_score
+from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scorer import FILES, add_partial_argument
 from compvqa.evaluation.metrics.scores import Matching
 from compvqa.evaluation.reports.run_records import Column, FinishedRun, scored
 from compvqa.sources.datasets.gqa import read_gqa
 from compvqa.sources.errors import UserError
-from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.settings import Settings, Text, stored_if_set
 
 TESTS = ("verify_attr", "query_relate", "choose_attr", "exist_and")
@@ -59,7 +60,7 @@ class Sgl(Benchmark):
         paths, paired_by = _paired(options.predictions, list(truth))
         parts, missing = {}, 0
         for test, path in truth.items():
-            matching = Matching(read_predictions(paths[test]), options.partial)
+            matching = Matching(predictions_in(paths[test], options, partial(read_gqa, [path])), options.partial)
             try:
                 parts[test] = [gqa_score(*pair) for pair in matching.pairs(read_gqa([path]))]
             except UserError as error:

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from compvqa.evaluation.metrics.gqa_grounding import AttentionGrounding
@@ -11,7 +12,6 @@ from compvqa.evaluation.metrics.scores import UNAVAILABLE, Matching, Mean, MeanP
 from compvqa.sources.datasets.gqa import read_choices
 from compvqa.sources.errors import UserError
 from compvqa.sources.io.files import find_file
-from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.progress import progress
 from compvqa.sources.questions.question import Question
 
@@ -118,10 +118,13 @@ class GqaScorer(ExactMatch):
     figures = ("binary", "open", "distribution")
     breakdowns = ("per_structural", "per_semantic")
 
-    def score_split(self, questions: Iterable[Question], predictions: Mapping[str, str], split: str) -> dict[str, Any]:
+    def other_files(self, split: str) -> list[Path]:
         source = "train" if split == "val" and self.data_set.data.set_aside else split.removesuffix("_all")
-        choices = find_file(self.data_set.root, f"{source}_choices.json")
-        return score_gqa(questions, predictions, choices=read_choices([choices]) if choices else None)
+        return list(filter(None, [find_file(self.data_set.root, f"{source}_choices.json")]))
+
+    def score_split(self, questions: Iterable[Question], predictions: Mapping[str, str], split: str) -> dict[str, Any]:
+        choices = self.other_files(split)
+        return score_gqa(questions, predictions, choices=read_choices(choices) if choices else None)
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
@@ -131,7 +134,7 @@ class GqaScorer(ExactMatch):
         parser.add_argument("--scenes", help="scene graphs, for grounding", **FILE)
 
     def score_files(self, options: Namespace) -> dict[str, Any]:
-        predictions = read_predictions(options.predictions)
+        predictions = self.read_predictions(options)
         if bool(options.attentions) != bool(options.scenes):
             raise UserError("Grounding needs both --attentions and --scenes.")
         grounding = AttentionGrounding(options.attentions, options.scenes) if options.attentions else None

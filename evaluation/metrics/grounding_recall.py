@@ -24,7 +24,7 @@ class GroundingCase(NamedTuple):
     boxes: list[Box]  # what those words refer to
 
 
-def _box_file(settings: CorpusSettings, root: Path, split: str) -> Path | None:
+def box_file(settings: CorpusSettings, root: Path, split: str) -> Path | None:
     if split in settings.grounding.boxes:
         return locate(settings.grounding.boxes[split], root, f"data.grounding.boxes.{split}")
     return find_file(root, *settings.data_set.box_files(split))
@@ -32,7 +32,7 @@ def _box_file(settings: CorpusSettings, root: Path, split: str) -> Path | None:
 
 def grounding_cases(corpus: Corpus, split: str) -> list[GroundingCase]:
     """A seeded sample of the split's annotated mentions; empty if the data root has no boxes for it."""
-    limit, path = corpus.settings.grounding.max_cases, _box_file(corpus.settings, corpus.root, split)
+    limit, path = corpus.settings.grounding.max_cases, box_file(corpus.settings, corpus.root, split)
     if path is None or not limit:
         return []
     objects = read_objects(path)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scores import Matching, Mean
 from compvqa.sources.datasets import DataSet, Question
 from compvqa.sources.errors import UserError
-from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.registry import DATA_SETS, data_set_class, load_class
 
 FILE: dict[str, Any] = {"type": Path, "metavar": "FILE"}
@@ -46,8 +46,16 @@ class Scorer(ABC):
 
     def score_files(self, options: Namespace) -> dict[str, Any]:
         """The figures for the files that `compvqa score` was given."""
-        predictions = read_predictions(options.predictions)
+        predictions = self.read_predictions(options)
         return self._mean(self.data_set.read_truth(options.truth), predictions, options.partial)
+
+    def read_predictions(self, options: Namespace) -> dict[str, str]:
+        """The answers by question id in `--predictions`, read as the flags say."""
+        return predictions_in(options.predictions, options, lambda: self.data_set.read_truth(options.truth))
+
+    def other_files(self, split: str) -> list[Path]:
+        """What `score_split` reads beside the questions. A run records their content."""
+        return []
 
     def _mean(self, questions: Iterable[Question], predictions: Mapping[str, str], partial: bool) -> dict[str, Any]:
         mean, matching = Mean(), Matching(predictions, partial)

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, get_args
 
+from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scorer import Scorer, add_file_arguments
 from compvqa.evaluation.metrics.scores import Matching, Mean, MeanPerKey
+from compvqa.sources.datasets.own import ColumnSettings, read_own_table
 from compvqa.sources.errors import UserError
-from compvqa.sources.io.predictions import read_predictions
 from compvqa.sources.questions.question import Question
+from compvqa.sources.questions.same_answer import answer_key
 from compvqa.sources.questions.vqa_text import (
     MIN_ANNOTATORS,
     Rule,
@@ -31,6 +33,7 @@ def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> f
     official: both sides are normalised, unless all annotators agree.
     legacy: the prediction always is; the answers only lose punctuation, unless all annotators agree.
     normalized: both sides always are.
+    table: both sides always are, by `answer_key`, which also knows numbers and signs.
     """
     if not question.answers:
         raise UserError(
@@ -39,7 +42,9 @@ def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> f
         )
     prediction, answers = trimmed(prediction), question.answers
     unanimous = rule != "normalized" and len(set(answers if rule == "legacy" else map(trimmed, set(answers)))) == 1
-    if not unanimous:
+    if rule == "table":
+        matches = list(map(answer_key, answers)).count(answer_key(prediction))
+    elif not unanimous:
         matches = list(map(without_punctuation if rule == "legacy" else comparable, answers)).count(
             comparable(prediction)
         )
@@ -98,5 +103,28 @@ class VqaScorer(Scorer):
         add_rule_argument(parser)
 
     def score_files(self, options: Namespace) -> dict[str, Any]:
-        predictions, truth = read_predictions(options.predictions), self.data_set.read_truth(options.truth)
-        return score_vqa(truth, predictions, rule=options.rule, partial=options.partial)
+        def truth() -> Iterable[Question]:
+            return self._truth(options)
+
+        predictions = predictions_in(options.predictions, options, truth)
+        return score_vqa(truth(), predictions, rule=options.rule, partial=options.partial)
+
+    def _truth(self, options: Namespace) -> Iterable[Question]:
+        return self.data_set.read_truth(options.truth)
+
+
+class TableScorer(VqaScorer):
+    """VQA accuracy on a table of your own."""
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.set_defaults(rule="table")
+        text = "the truth's columns, as in image=photo answer=label; the roles are image, question, answer and id"
+        parser.add_argument("--columns", nargs="+", default=[], metavar="ROLE=NAME", help=text)
+
+    def _truth(self, options: Namespace) -> Iterable[Question]:
+        named = dict(word.partition("=")[::2] for word in getattr(options, "columns", ()))
+        if not all(role in ColumnSettings.model_fields and name for role, name in named.items()):
+            raise UserError("--columns takes ROLE=NAME, where the roles are image, question, answer and id.")
+        return read_own_table(ColumnSettings(**named), options.truth) if named else super()._truth(options)

@@ -50,6 +50,10 @@ def compare(
     held_out = list(dict.fromkeys([*holdouts, *(run.holdout for run in runs if run.holdout)]))
     sections, table = _tabulate(runs, held_out)
     notes, rows = _warnings(runs), dict[str, dict[str, Cell]]()
+    fixed = [variant for variant in baselines if _has_fixed_weights([run for run in runs if run.variant == variant])]
+    notes += [
+        f"{variant} is not trained and gives the same answers under each seed, so it is one run." for variant in fixed
+    ]
     for variant, baseline in baselines.items():
         published = _published([run for run in runs if run.variant == variant], held_out)
         rows[variant], obstacles = {}, defaultdict(list)
@@ -63,6 +67,8 @@ def compare(
             if difference and difference.seeds < max(len(cell), len(theirs)):
                 notes.append(f"Some differences for {variant} use only the seeds that its baseline has too.")
             means = [np.mean([part.scores.mean() for part in parts]) for parts in cell.values()]
+            if variant in fixed:
+                means = means[:1]
             spread = float(np.std(means, ddof=1)) if len(means) > 1 else None
             rows[variant][column] = Cell(float(np.mean(means)), spread, len(means), difference, published.get(column))
         notes += [
@@ -71,6 +77,13 @@ def compare(
     if any(title.endswith(POOLED) for title in sections):
         notes.append(f"A table marked{POOLED} gives means over the runs that hold something out.")
     return Comparison(sections, rows, baselines, list(dict.fromkeys(notes)), runs)
+
+
+def _has_fixed_weights(runs: Sequence[FinishedRun]) -> bool:
+    if len({run.seed for run in runs}) < 2 or any(run.manifest["steps"] for run in runs):
+        return False
+    answers = {(run.holdout, *(path.read_bytes() for path in sorted(run.path.glob("predictions/*")))) for run in runs}
+    return len(answers) == len({run.holdout for run in runs})
 
 
 def _tabulate(

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from compvqa.sources.atomic import read_json
-from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.errors import Damaged, UserError, first_line
 from compvqa.sources.registry import BENCHMARKS, benchmark_class
 
 ACCURACY, NOVEL, GROUNDING = "Accuracy", "Novel splits", "Grounding recall"
@@ -84,7 +84,11 @@ class FinishedRun:
     def log(self) -> list[dict[str, float]]:
         """The rows of `log.jsonl`."""
         path = self.path / "log.jsonl"
-        return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+        try:
+            rows = list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+            return [{"step": row["step"], **row} for row in rows]
+        except (ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{path} is damaged ({error}). Delete it to report without this run's curves.") from error
 
     def records(self, split: str) -> pa.Table:
         """The split's per-question records."""

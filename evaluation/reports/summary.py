@@ -7,10 +7,12 @@ from compvqa.evaluation.metrics.scorer import built_in_scorers, scorer_class
 from compvqa.evaluation.reports.text_tables import text_table
 from compvqa.sources.registry import benchmark_classes, data_set_class
 
+_SENTENCES = ("notes", "normalisation")
+
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
     """One scorer's whole result."""
-    plain = [[name, value] for name, value in scores.items() if not isinstance(value, dict) and name != "notes"]
+    plain = [[name, value] for name, value in scores.items() if not isinstance(value, dict) and name not in _SENTENCES]
     blocks = [text_table(plain)]
     for name, inner in scores.items():
         if isinstance(inner, dict) and all(isinstance(group, dict) for group in inner.values()):
@@ -18,6 +20,7 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
             blocks.append(text_table([[name.replace("_", " "), "accuracy", "count"], *rows]))
         elif isinstance(inner, dict):
             blocks.append(f"{name}\n{describe_scores(inner)}")
+    blocks += [f"Normalisation: {scores[name]}" for name in scores if name == "normalisation"]
     return "\n\n".join([*blocks, *(f"Note: {note}" for note in scores.get("notes", ()))])
 
 
@@ -36,7 +39,7 @@ def describe_metrics(
             summaries += lines
             plain = {entry: scores for entry, scores in plain.items() if entry not in entries}
     scorers = [scorer_class(data_set_class(data_set))] if data_set else built_in_scorers()
-    figures = ["accuracy", *(name for kind in (*scorers, *kinds) for name in kind.figures), "count"]
+    figures = ["accuracy", *(name for kind in (*scorers, *kinds) for name in kind.figures), "blind", "count"]
     columns = [name for name in dict.fromkeys(figures) if any(name in scores for scores in plain.values())]
     rows = [[split, *(scores.get(name, "") for name in columns)] for split, scores in plain.items()]
     recalls = [

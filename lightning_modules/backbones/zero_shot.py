@@ -14,8 +14,8 @@ from torch import Tensor
 
 from compvqa.lightning_modules.backbone import BackboneSettings
 from compvqa.lightning_modules.zero_shot_model import ZeroShotModel
-from compvqa.sources.fingerprints import model_fingerprint, sizes_fingerprint, texts_fingerprint
-from compvqa.sources.io.hub import loading_model
+from compvqa.sources.fingerprints import contents_fingerprint, input_fingerprint, model_fingerprint, texts_fingerprint
+from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.settings import Text
 from compvqa.sources.shards import run_shards
 from compvqa.sources.vision.photos import load_photo
@@ -25,6 +25,8 @@ _BATCHES_PER_SHARD = 4
 
 
 class ZeroShotSettings(BackboneSettings):
+    file_settings = ("model",)
+
     type: str = "zero_shot"
     pretrained: None = None  # not used: `model` names the weights
     # Leave this as it is: it only asks for photos, which the model's own processor prepares.
@@ -69,7 +71,9 @@ class ZeroShot(ZeroShotModel):
 
         with loading_model(self.settings.model, "backbone.model"):
             processor = AutoProcessor.from_pretrained(self.settings.model, **self.settings.processor)
-            model = AutoModelForImageTextToText.from_pretrained(self.settings.model, dtype=self.settings.dtype)
+        model, _ = load_pretrained(
+            AutoModelForImageTextToText, self.settings.model, "backbone.model", dtype=self.settings.dtype
+        )
         if not model.config.is_encoder_decoder:  # the reply goes on from the last token
             processor.tokenizer.padding_side = "left"
         _encode_each_picture_once(model.get_encoder(modality="image"))
@@ -107,7 +111,8 @@ class ZeroShot(ZeroShotModel):
             file.write(json.dumps(found).encode())
 
         key = self.settings.model_dump() | {"model": model_fingerprint(self.settings.model)}
-        key |= {"questions": texts_fingerprint(questions), "photos": sizes_fingerprint(photos)}
+        key["weights"] = input_fingerprint(self.settings.model, Path())  # a hub's name may come to mean other weights
+        key |= {"questions": texts_fingerprint(questions), "photos": contents_fingerprint(photos)}
         shards = run_shards("replies", key, math.ceil(len(questions) / size / _BATCHES_PER_SHARD), ".json", write)
         found = dict(zip(order, (text for path in shards for text in json.loads(path.read_bytes())), strict=True))
         return [found[row] for row in range(len(order))]

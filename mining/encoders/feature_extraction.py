@@ -12,26 +12,28 @@ from PIL.Image import Image
 from torch.nn import functional as F
 
 from compvqa.sources.cache import Artefact, Busy, digest
-from compvqa.sources.fingerprints import model_fingerprint, sizes_fingerprint
-from compvqa.sources.io.hub import loading_model
+from compvqa.sources.fingerprints import contents_fingerprint, file_hashes, model_fingerprint
+from compvqa.sources.io.hub import check_numbers, load_pretrained, loading_model
+from compvqa.sources.vision.conversion import ImageRegions, build_store_part
 from compvqa.sources.vision.features import ExtractorSettings
 from compvqa.sources.vision.photos import load_photo
 from compvqa.sources.vision.pixels import cell_boxes
-from compvqa.sources.vision.store import ImageRegions, VisualStore, build_store_part
+from compvqa.sources.vision.store import ExtractedStore, FromPhotos, VisualStore
 
 _PART_SIZE = 8192
+_KEY = "data.features.from_photos.model"
 # Photos to each one's features [regions, width] and boxes [regions, 4] in 0..1.
 Extract = Callable[[list[Image]], list[tuple[np.ndarray, np.ndarray]]]
 
 
-class PendingStore(VisualStore):
+class PendingStore(FromPhotos):
     """Stands for features that are yet to be extracted, so that everything else can be checked first."""
 
     def __init__(self, extractor: str, splits: Sequence[dict[str, Path]]) -> None:
         self.extractor, self.colour_order, self.width = extractor, "RGB", 0
-
-    def rows_of(self, image_ids: np.ndarray) -> np.ndarray:
-        return np.zeros(len(image_ids), int)
+        self.image_ids = np.array([key for photos in splits for key in photos])
+        self.paths = np.array([str(path) for photos in splits for path in photos.values()])
+        self._by_id = np.argsort(self.image_ids, kind="stable")
 
     def fingerprint(self, rows: np.ndarray) -> str:
         return "pending"
@@ -46,7 +48,7 @@ def extractor_name(settings: ExtractorSettings) -> str:
 
 
 def load_extractor(settings: ExtractorSettings, device: str) -> Extract:
-    with loading_model(settings.model, "data.features.from_photos.model"):
+    with loading_model(settings.model, _KEY):
         return (_grid if settings.library == "timm" else _detector)(settings, device)
 
 
@@ -68,16 +70,21 @@ def extract_store(
                 yield ImageRegions(key, features, boxes * np.tile(picture.size, 2), picture.size, str(path))
 
     def build(photos: list[tuple[str, Path]], wait: bool) -> Artefact:
-        key = {"extractor": name, "ids": digest([key for key, _ in photos])}
-        key["photos"] = sizes_fingerprint(path for _, path in photos)
-        return build_store_part("photos", key, partial(read, photos), dtype, wait=wait)
+        ids, files = [key for key, _ in photos], [path for _, path in photos]
+        key = {"extractor": name, "ids": digest(ids), "photos": contents_fingerprint(files, [hashes[p] for p in files])}
+        return build_store_part("photos", key, partial(read, photos), dtype, wait=wait, files=files)
 
     lists = [sorted(photos.items()) for photos in splits]
+    paths = [path for photos in lists for _, path in photos]
+    hashes = dict(zip(paths, file_hashes(paths), strict=True))
     parts = [photos[start : start + _PART_SIZE] for photos in lists for start in range(0, len(photos), _PART_SIZE)]
-    for part in parts:
+    built = {}
+    for number, part in enumerate(parts):
         with suppress(Busy):
-            build(part, wait=False)
-    return VisualStore([build(part, wait=True) for part in parts], name, "RGB")
+            built[number] = build(part, wait=False)
+    return ExtractedStore(
+        [built.get(number) or build(part, wait=True) for number, part in enumerate(parts)], name, paths
+    )
 
 
 def _grid(settings: ExtractorSettings, device: str) -> Extract:
@@ -85,6 +92,7 @@ def _grid(settings: ExtractorSettings, device: str) -> Extract:
 
     name = f"local-dir:{settings.model}" if Path(settings.model).is_dir() else settings.model
     model: Any = timm.create_model(name, pretrained=True).to(device).eval()
+    check_numbers(settings.model, model.state_dict())
     # The whole photo is squashed in: a centre crop would lose objects and falsify the cells' boxes.
     config = timm.data.resolve_model_data_config(model) | {"crop_pct": 1.0, "crop_mode": "squash"}
     transform, side = timm.data.create_transform(**config), settings.grid
@@ -108,7 +116,7 @@ def _detector(settings: ExtractorSettings, device: str) -> Extract:
     from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
     processor = AutoImageProcessor.from_pretrained(settings.model)
-    model = AutoModelForObjectDetection.from_pretrained(settings.model).to(device).eval()
+    model = load_pretrained(AutoModelForObjectDetection, settings.model, _KEY)[0].to(device).eval()
 
     @torch.inference_mode()
     def detect(photo: Image) -> tuple[np.ndarray, np.ndarray]:

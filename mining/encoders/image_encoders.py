@@ -11,8 +11,8 @@ from PIL.Image import Image
 from pydantic import PositiveInt
 
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.fingerprints import model_fingerprint, sizes_fingerprint, texts_fingerprint
-from compvqa.sources.io.hub import loading_model
+from compvqa.sources.fingerprints import contents_fingerprint, model_fingerprint, texts_fingerprint
+from compvqa.sources.io.hub import check_numbers, load_pretrained, loading_model
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.shards import run_shards
 from compvqa.sources.vision.photos import load_photo
@@ -52,7 +52,11 @@ class ImageVectors:
             self._load("cpu")
 
     def photo_paths(self, corpus: Corpus) -> list[Path]:
-        return corpus.photos().paths(corpus.train.image_ids.tolist(), self._key) if self.reads_photos else []
+        return (
+            corpus.photos(corpus.settings.train).paths(corpus.train.image_ids.tolist(), self._key)
+            if self.reads_photos
+            else []
+        )
 
     def identity(self, corpus: Corpus) -> dict[str, Any]:
         settings = self._settings
@@ -60,7 +64,7 @@ class ImageVectors:
         if not self.reads_photos:
             return identity | {"features": corpus.store.fingerprint(corpus.store_rows[corpus.settings.train])}
         weights = model_fingerprint(settings.weights) if settings.library == "open_clip" else None
-        photos = sizes_fingerprint(self.photo_paths(corpus))
+        photos = contents_fingerprint(self.photo_paths(corpus))
         return identity | {"model": model_fingerprint(settings.model), "weights": weights, "photos": photos}
 
     def shards(self, corpus: Corpus, identity: dict[str, Any], device: str) -> list[Path]:
@@ -85,7 +89,7 @@ class ImageVectors:
         load = {"open_clip": _open_clip, "timm": _timm, "transformers": _transformers}[self._settings.library]
         with loading_model(self._settings.model, f"{self._key}.model"):
             model, transform, forward = load(self._settings)
-        model.to(device).eval()
+        check_numbers(self._settings.model, model.to(device).eval().state_dict())
 
         @torch.inference_mode()
         def encode(photos: list[Image]) -> np.ndarray:
@@ -116,7 +120,7 @@ def _transformers(settings: ImageEncoderSettings) -> tuple[Any, Any, Any]:
     from transformers import AutoImageProcessor, AutoModel
 
     processor = AutoImageProcessor.from_pretrained(settings.model)
-    model, report = AutoModel.from_pretrained(settings.model, output_loading_info=True)
+    model, report = load_pretrained(AutoModel, settings.model, "the image encoder's model", fresh=["*pooler*"])
     # A classifier's checkpoint has no pooler, and transformers would give it random weights.
     untrained_pooler = any("pooler" in name for name in report["missing_keys"])
 

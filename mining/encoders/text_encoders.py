@@ -15,7 +15,7 @@ from torch import Tensor
 
 from compvqa.mining.encoders.neighbours import unit_vectors
 from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
-from compvqa.sources.io.hub import loading_model
+from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.shards import run_shards
 
@@ -79,7 +79,8 @@ class TextVectors:
 
         with loading_model(self._settings.model, f"{self._key}.model"):
             tokenizer: Any = AutoTokenizer.from_pretrained(self._settings.model)
-            model = AutoModel.from_pretrained(self._settings.model).to(device).eval()
+        model, _ = load_pretrained(AutoModel, self._settings.model, f"{self._key}.model", fresh=["*pooler*"])
+        model.to(device).eval()
 
         @torch.inference_mode()
         def encode(texts: list[str]) -> np.ndarray:

@@ -8,6 +8,9 @@ import torch
 from compvqa.sources.cache import build_once
 from compvqa.sources.errors import UserError
 from compvqa.sources.fingerprints import model_fingerprint
+from compvqa.sources.io.hub import load_pretrained
+
+MODEL_KEY = "mining.question_supports.translator.model"
 
 
 def load_converted(name: str, quantisation: str, device: str) -> Any:
@@ -18,8 +21,8 @@ def load_converted(name: str, quantisation: str, device: str) -> Any:
         raise UserError("translator.engine=ctranslate2 needs that package: pip install '.[translate]'.") from error
 
     class Converter(ctranslate2.converters.TransformersConverter):
-        def load_model(self, *arguments: Any, **options: Any) -> Any:
-            model = super().load_model(*arguments, **options)
+        def load_model(self, model_class: Any, model_name_or_path: str, **options: Any) -> Any:
+            model, _ = load_pretrained(model_class, model_name_or_path, MODEL_KEY, **options)
             config = model.config
             if config.model_type == "mbart":  # the converter reads both from keys that only older configs have
                 config.normalize_before = True

@@ -75,6 +75,13 @@ class QuestionSupports(MiningStep):
         }
         return build_once("question_supports", key, write)
 
+    def check_mined(self, artefact: Artefact) -> None:
+        if artefact.report["only_themselves"] == artefact.report["questions"]:
+            raise UserError(
+                "No question has a usable paraphrase, so training would not be SUPS. "
+                "Check the source and the filters under mining.question_supports."
+            )
+
     def _file(self, corpus: Corpus) -> Path:
         return locate(self.settings.file, corpus.root, "mining.question_supports.file")
 

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO, Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
-from compvqa.mining.supports.fast_translation import generate_converted, load_converted
+from compvqa.mining.supports.fast_translation import MODEL_KEY, generate_converted, load_converted
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
-from compvqa.sources.io.hub import loading_model
+from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.progress import progress
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.shards import run_shards
@@ -65,12 +65,12 @@ class Translator:
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
         settings = self._settings
-        with loading_model(settings.model, "mining.question_supports.translator.model"):
+        with loading_model(settings.model, MODEL_KEY):
             tokenizer = AutoTokenizer.from_pretrained(settings.model)
             if settings.engine == "ctranslate2":
                 model = load_converted(settings.model, settings.quantisation, self._device)
             else:
-                model = AutoModelForSeq2SeqLM.from_pretrained(settings.model).to(self._device).eval()
+                model = load_pretrained(AutoModelForSeq2SeqLM, settings.model, MODEL_KEY)[0].to(self._device).eval()
         codes = [] if settings.prompt else [settings.english, *settings.languages]
         if unknown := [code for code in codes if tokenizer.convert_tokens_to_ids(code) == tokenizer.unk_token_id]:
             raise UserError(

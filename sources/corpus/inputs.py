@@ -36,8 +36,7 @@ def has_own_photos(settings: CorpusSettings, split: str) -> bool:
 def find_photos(settings: CorpusSettings, root: Path, questions: Mapping[str, list[Path]]) -> Photos:
     tables = (path for name in settings.photo_tables for path in table_files(name, root, "data.photo_tables"))
     embedded = (embedded_photos(path, ["image"], keyed_by_id=True) for path in tables)
-    folders = [*settings.data_set.photo_folders(questions), *filter(None, embedded)]
-    return Photos(root, download_remedy(settings.name, root), list(dict.fromkeys(folders)))
+    return settings.data_set.photos(questions, download_remedy(settings.name, root), list(filter(None, embedded)))
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def find_inputs(settings: CorpusSettings, splits: Sequence[str], text_only: Sequ
         can_extract: whether photos may stand in for feature files.
     """
     data_set = settings.data_set
-    found = {split: _find_questions(settings, split) for split in dict.fromkeys([*splits, *text_only])}
+    found = {split: find_questions(settings, split) for split in dict.fromkeys([*splits, *text_only])}
     questions, reports = {split: each.paths for split, each in found.items()}, list(found.values())
     if settings.train in splits:
         reports.append(data_set.extra_training_files())
@@ -99,7 +98,7 @@ def find_inputs(settings: CorpusSettings, splits: Sequence[str], text_only: Sequ
     return Inputs(root, questions, features, missing)
 
 
-def _find_questions(settings: CorpusSettings, split: str) -> Found:
+def find_questions(settings: CorpusSettings, split: str) -> Found:
     if split in settings.files:
         named = (settings.data_set.named_files(name, f"data.files.{split}") for name in settings.files[split])
         return Found([path for paths in named for path in paths])

@@ -6,18 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from compvqa.sources.cache import digest
-from compvqa.sources.corpus.checks import check_labels, check_targets, check_unseen, describe_gap
+from compvqa.sources.corpus.checks import check_labels, check_targets
+from compvqa.sources.corpus.images import open_images, with_photos
 from compvqa.sources.corpus.inputs import (
-    Inputs,
     find_inputs,
-    find_photos,
     has_own_photos,
     open_table,
     with_benchmarks_found,
 )
+from compvqa.sources.corpus.leaks import Exposure, check_overlap
 from compvqa.sources.corpus.prepared import Corpus
 from compvqa.sources.corpus.settings import CorpusSettings
-from compvqa.sources.datasets.catalogue import download_remedy
 from compvqa.sources.datasets.extra_splits import ExtraSplits
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import verified_sha256
@@ -25,8 +24,7 @@ from compvqa.sources.questions.answers import count_answers, read_answer_list
 from compvqa.sources.questions.holdout import HoldOut, HoldOutRule, check_singular
 from compvqa.sources.questions.set_aside import split_by_image
 from compvqa.sources.questions.table import QuestionTable
-from compvqa.sources.vision.features import open_feature_store
-from compvqa.sources.vision.store import Extract, VisualStore
+from compvqa.sources.vision.store import Extract
 
 
 def open_corpus(
@@ -52,59 +50,36 @@ def open_corpus(
         answers = read_answer_list(settings.answers.file, inputs.root, "data.answers.file", settings.answers.digest)
 
     tables = {split: open_table(settings, split, paths) for split, paths in inputs.questions.items()}
-    if settings.set_aside:
+    if settings.train in tables and not inputs.features and settings.train not in settings.evaluate:
+        tables[settings.train] = with_photos(settings, inputs, tables[settings.train])
+    if settings.set_aside and settings.train in tables:
         tables[settings.train], tables["val"] = split_by_image(tables[settings.train], settings.set_aside)
     if answers is None:
         labels = (answer for split in counted for answer in tables[split].stream("main_answer"))
-        answers = count_answers(labels, settings.answers.min_count)
+        answers = count_answers(labels, settings.answers.min_count, settings.data_set.answer_key)
     tables = {split: tables[split] for split in splits}
     for split, table in tables.items():
         check_labels(split, table, required=training and split in (settings.train, "val"))
-        if training and split != settings.train:
-            check_unseen(split, table, tables[settings.train])
     if training:
         check_targets(settings.train, tables[settings.train])
     holdout = _checked_holdout(settings, inputs.questions, tables, training)
 
     main = {split: table for split, table in tables.items() if not has_own_photos(settings, split)}
-    store = _feature_store(settings, inputs, main, extract)
-    store_rows = _checked_rows(settings, inputs, main, store)
+    store, store_rows = open_images(settings, inputs, main, extract)
     selection = _selection_rows(benchmarks, tables)
     parts = (settings, inputs.root, inputs.questions, main, store, answers, store_rows, holdout)
     corpus = Corpus(*parts, selection_rows=selection, benchmarks=other_files)
     for benchmark in settings.known_benchmarks():
         if own := {split: tables[split] for split in benchmark.with_own_photos if split in tables}:
             corpus = benchmark.add_own_photos(corpus, own, None if inputs.features else extract)
+    if training:
+        check_overlap(corpus, Exposure.of(corpus, selects=False))
     return corpus
 
 
 def _digest_of_other_files(benchmark: ExtraSplits) -> str | None:
     hashes = list(map(verified_sha256, benchmark.other_files()))
     return digest(hashes) if hashes else None
-
-
-def _feature_store(
-    settings: CorpusSettings, inputs: Inputs, tables: Mapping[str, QuestionTable], extract: Extract | None
-) -> VisualStore:
-    if inputs.features:
-        return open_feature_store(settings.name, inputs.features, settings.features)
-    if extract is None:
-        raise UserError("data.features.source is photos, but these weights need their published features.")
-    photos = find_photos(settings, inputs.root, inputs.questions)
-    # Benchmarks reuse val's photos, which need not be extracted again.
-    ids = dict.fromkeys(key for table in tables.values() for key in table.image_ids.tolist())
-    paths = dict(zip(ids, photos.paths(ids, "feature extraction"), strict=True))
-    return extract([{key: paths.pop(key) for key in t.image_ids.tolist() if key in paths} for t in tables.values()])
-
-
-def _checked_rows(
-    settings: CorpusSettings, inputs: Inputs, tables: Mapping[str, QuestionTable], store: VisualStore
-) -> dict[str, np.ndarray]:
-    store_rows = {split: store.rows_of(table.image_ids) for split, table in tables.items()}
-    if gaps := [describe_gap(split, tables[split], rows) for split, rows in store_rows.items() if (rows < 0).any()]:
-        head = f"Images lack features in {some_of(inputs.features)}:"
-        raise UserError("\n".join([head, *gaps, download_remedy(settings.name, inputs.root)]))
-    return store_rows
 
 
 def _selection_rows(benchmarks: list[ExtraSplits], tables: Mapping[str, QuestionTable]) -> np.ndarray | None:

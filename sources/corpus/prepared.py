@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from compvqa.sources.corpus.inputs import find_photos
 from compvqa.sources.corpus.settings import CorpusSettings
-from compvqa.sources.questions.answers import answers_digest
+from compvqa.sources.questions.answers import AnswerPlaces, answers_digest
 from compvqa.sources.questions.holdout import HoldOut
 from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.vision.photos import Photos
@@ -62,9 +63,27 @@ class Corpus:
         rows = np.arange(len(self.train))
         return np.setdiff1d(rows, self.holdout.train_rows) if self.holdout else rows
 
-    def photos(self) -> Photos:
-        """Finds the photo files, by image id."""
-        return find_photos(self.settings, self.root, self.files)
+    def photos(self, split: str | None = None) -> Photos:
+        """Finds the photo files, by image id. Name the split, since two tables may use one id for different photos."""
+        source = self.settings.train if split == "val" and self.settings.set_aside else split
+        return find_photos(
+            self.settings, self.root, {source: self.files[source]} if source in self.files else self.files
+        )
+
+    def answer_places(self) -> AnswerPlaces:
+        """Finds an answer's place in `answers`, by the data set's rule for when two answers are the same."""
+        return AnswerPlaces(self.answers, self.settings.data_set.answer_key)
+
+    @cached_property
+    def _question_hashes(self) -> dict[str, np.ndarray]:
+        return {}
+
+    def question_hashes(self, split: str) -> np.ndarray:
+        """[rows] uint64: a hash of each question's wording and of what its image shows. No id plays a part."""
+        if split not in self._question_hashes:
+            table, images = self.tables[split], self.store_of(split).contents(self.store_rows[split])
+            self._question_hashes[split] = table.wording_hashes() ^ images[table.image_numbers]
+        return self._question_hashes[split]
 
     def fingerprints(self) -> dict[str, Any]:
         """Digests of the questions, features and answers, by which a run notices that its data has changed."""

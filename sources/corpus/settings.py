@@ -40,6 +40,9 @@ class CorpusSettings(Settings):
     photo_tables: list[Text] = []
     # The question files of each split, in place of the official names; one file needs no list.
     files: dict[str, list[Text]] = {}
+    allow_overlap: bool = stored_if_set(
+        False, "score a split although the weights were trained or selected on it; the results then say so"
+    )
     # The training questions that lose their answers: `SKILL:CONCEPT+CONCEPT`, or concepts alone.
     holdout: str | None = None
     concept_groups: dict[str, list[str]] = {}  # named groups of concepts for `holdout`, beside the skills paper's four
@@ -64,6 +67,8 @@ class CorpusSettings(Settings):
     @field_validator("files", mode="before")
     @classmethod
     def _one_file_needs_no_list(cls, files: Any) -> Any:
+        if isinstance(files, dict) and (empty := [split for split, names in files.items() if names == []]):
+            raise ValueError(f"{empty[0]} names no file")
         return {k: [v] if isinstance(v, str) else v for k, v in files.items()} if isinstance(files, dict) else files
 
     @model_validator(mode="after")

@@ -17,7 +17,7 @@ from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.vision.features import PublishedFeatures
 from compvqa.sources.vision.object_boxes import usual_box_files
-from compvqa.sources.vision.photos import usual_folders
+from compvqa.sources.vision.photos import Photos, usual_folders
 
 
 class Server(NamedTuple):
@@ -101,6 +101,19 @@ class DataSet(DataPlugin, ABC):
     def open_table(self, split: str, paths: Sequence[Path]) -> QuestionTable:
         """The split's table, converted with `read` unless the cache has it."""
         return self._converted(paths, self.read)
+
+    @staticmethod
+    def answer_key(answer: str) -> str:
+        """What two answers share if they are one entry of the answer list. By default, their whole text."""
+        return answer
+
+    def photos(self, files: Mapping[str, list[Path]], remedy: str, shared: Sequence[Path] = ()) -> Photos:
+        """Finds the photos that these splits' files ask about. `shared` are further folders to look in."""
+        return Photos(self.root, remedy, list(dict.fromkeys([*self.photo_folders(files), *shared])))
+
+    def describe(self, split: str, table: QuestionTable) -> str | None:
+        """What was understood of a split's files, to be printed before they are used."""
+        return None
 
     def photo_folders(self, files: Mapping[str, list[Path]]) -> list[Path]:
         """Where to look for `<image id>.jpg` and the like, given each split's question files."""

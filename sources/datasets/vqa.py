@@ -53,9 +53,11 @@ def _read(paths: Iterable[Path]) -> tuple[dict[str, Question], set[str], set[str
     for path in paths:
         prefix = "vg-" if is_visual_genome(path) else ""  # nothing keeps its ids apart from VQA's
         for place, _, record in json_objects(path, within=("annotations", "questions")):
-            key = prefix + question_id(record, place)
+            # VizWiz has one question per photo, and no ids.
+            by_photo = "image" in record and not record.keys() & {"questionId", "question_id", "id"}
+            key = prefix + (text_field(record, place, "image") if by_photo else question_id(record, place))
             has_image = "image_id" in record or "img_id" in record
-            image = image_key(text_field(record, place, "image_id", "img_id")) if has_image else ""
+            image = image_key(text_field(record, place, "image_id", "img_id")) if has_image else key * by_photo
             question = questions.setdefault(key, Question(key, image, ""))
             if image and question.image_id and image != question.image_id:
                 raise UserError(f"{place}: question {key} is about image {question.image_id} in another file.")
@@ -92,12 +94,16 @@ def add_answers(question: Question, record: dict[str, Any], place: str) -> None:
     question.answers = [sys.intern(text_field(entry, place, "answer")) for entry in entries]
     counts = Counter(vocabulary_form(answer) for answer in question.answers)
     question.targets = list(counts)
-    few = len(answers) < MIN_ANNOTATORS
-    question.target_scores = [1.0 if few else _TARGET_BY_COUNT[min(count, 4)] for count in counts.values()]
+    question.target_scores = soft_targets(list(counts.values()))
     if record.get("multiple_choice_answer") is None:
         question.main_answer = counts.most_common(1)[0][0]
     else:
         question.main_answer = vocabulary_form(text_field(record, place, "multiple_choice_answer"))
+
+
+def soft_targets(counts: Sequence[int]) -> list[float]:
+    """For each distinct answer to a question, given how many annotators gave it."""
+    return [1.0 if sum(counts) < MIN_ANNOTATORS else _TARGET_BY_COUNT[min(count, 4)] for count in counts]
 
 
 def vocabulary_form(answer: str) -> str:
@@ -114,7 +120,8 @@ def write_vqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
 
 
 class VqaStyleSettings(Settings):
-    # How VQA accuracy normalises answers; null for `legacy` with `author_labels`, and otherwise `official`.
+    # How VQA accuracy normalises answers; null for `legacy` with `author_labels`, `table` for your own tables, and
+    # otherwise `official`.
     vqa_rule: Rule | None = None
 
 

@@ -51,7 +51,7 @@ class Vqa2Settings(VqaStyleSettings):
 
 class Vqa2(VqaStyle):
     settings_type = Vqa2Settings
-    fixed_by_training = ("author_labels",)
+    fixed_by_training = ("author_labels", "visual_genome")
     splits = {
         "train": [official_files("train2014"), ["train.json"]],
         "val": [official_files("val2014"), ["nominival.json", "minival.json"]],

@@ -12,9 +12,10 @@ from filelock import FileLock
 
 from compvqa.sources.atomic import write_text
 from compvqa.sources.cache import cache_folder, digest
+from compvqa.sources.cache.checksums import checksum_file, intact_files, seal
 from compvqa.sources.errors import UserError, first_line
 from compvqa.sources.io.limits import check_expansion
-from compvqa.sources.progress import progress
+from compvqa.sources.progress import notice, progress
 
 _TIMEOUT_SECONDS = 60
 _ATTEMPTS_WITHOUT_PROGRESS = 3
@@ -90,14 +91,23 @@ def _unreachable(url: str, destination: Path, error: Exception) -> UserError:
     )
 
 
+def download_path(url: str) -> Path:
+    return cache_folder() / "downloads" / digest(url) / url.rpartition("/")[2]
+
+
 def cached_download(url: str) -> Path:
-    """A file from the web, fetched into the cache on first use."""
-    destination = cache_folder() / "downloads" / digest(url) / url.rpartition("/")[2]
-    if not destination.exists():
+    """A file from the web, fetched into the cache on first use, and again if it is damaged there."""
+    destination = download_path(url)
+    if not intact_files([destination]):
         destination.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(destination.parent / "lock"):
-            if not destination.exists():
+            if not intact_files([destination]):
+                if destination.exists():
+                    notice(f"{destination} is damaged, and is fetched again.")
+                    destination.unlink()
+                checksum_file(destination).unlink(missing_ok=True)  # the user may put a copy there instead
                 download(url, destination)
+                seal(destination)
     return destination
 
 

@@ -6,7 +6,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, AnyStr
 
@@ -58,14 +58,14 @@ def open_utf8(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_csv(path: Path) -> Iterator[IO[str]]:
+def open_csv(path: Path, quiet: bool = False) -> Iterator[IO[str]]:
     """Yield a table's text, which may also be in Windows-1252, as Excel saves it."""
     with _unpacked(path) as stream:
         # ASCII lines say nothing. The first other one decides, so later damage to UTF-8 is an error, not a new guess.
         sample = next((line for line in bounded_lines(stream, path, MAX_LINE_BYTES) if not line.isascii()), b"")
     encoding = _encoding(sample, unmarked="cp1252")
     with _unpacked(path) as stream:
-        if encoding == "cp1252":  # other code pages look the same, so only the user can tell
+        if encoding == "cp1252" and not quiet:  # other code pages look the same, so only the user can tell
             line = sample.decode(encoding).strip()
             notice(f"Reading {path} as Windows-1252. If this line is garbled, save the file as UTF-8: {line!r:.300}")
         yield io.TextIOWrapper(stream, encoding, newline="")
@@ -117,6 +117,12 @@ def bounded_lines(stream: IO[AnyStr], path: Path, limit: int) -> Iterator[AnyStr
 def read_lines(path: Path) -> list[str]:
     with open_utf8(path) as stream:
         return stream.read().decode().splitlines()
+
+
+def is_workbook(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return "xl/workbook.xml" in archive.namelist()
+    return False
 
 
 def _only_member(archive: zipfile.ZipFile, path: Path) -> str:

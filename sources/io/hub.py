@@ -1,18 +1,89 @@
-"""Loading models from a hub or a folder, with an error that a user can act on."""
+"""Loads outside weights from a hub or a folder, and refuses any that do not fit their model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import pickle
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
 
-from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.errors import UserError, first_line, some_of
 
 
 @contextmanager
 def loading_model(name: str, key: str) -> Iterator[None]:
     """Wrap a library's loading call. Each library has its own errors for a wrong name or no network."""
+    from safetensors import SafetensorError
+
     try:
         yield
+    except (SafetensorError, pickle.UnpicklingError, EOFError) as error:
+        raise UserError(
+            f"The weights of '{name}' are damaged ({first_line(error)[:200]}). Fetch them again."
+        ) from error
     except (OSError, RuntimeError, ValueError) as error:
         raise UserError(
             f"Cannot load the model '{name}' ({first_line(error)[:200]}). Check {key}, which may also name a "
             "local folder. For a machine without network, run `compvqa prepare --download-only` on one that has it."
         ) from error
+
+
+def load_pretrained(kind: Any, name: str, key: str, fresh: Sequence[str] = (), **options: Any) -> tuple[Any, Any]:
+    """A transformers model and its loading report. The library alone would fill a gap with random numbers.
+
+    A head that the model has no use for may be left over, but a layer of one of its own stacks may not.
+
+    Args:
+        key: the setting that names it.
+        fresh: glob patterns of the tensors that the caller can do without.
+    """
+    with loading_model(name, key):
+        model, report = kind.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+    depths = {path: len(module) for path, module in model.named_modules() if type(module).__name__ == "ModuleList"}
+
+    def is_a_dropped_layer(tensor: str) -> bool:
+        base, found = f"{model.base_model_prefix}.", re.match(r"(.*?)\.(\d+)\.", tensor)
+        stacks = (found[1], found[1].removeprefix(base), base + found[1]) if found else ()
+        return any(found and stack in depths and int(found[2]) >= depths[stack] for stack in stacks)
+
+    check_fit(
+        name,
+        lacking=unmatched(report["missing_keys"], fresh),
+        unexpected=filter(is_a_dropped_layer, report["unexpected_keys"]),
+        misshapen=(each[0] for each in report["mismatched_keys"]),
+    )
+    check_numbers(name, model.state_dict())
+    return model, report
+
+
+def unmatched(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def check_fit(source: str, lacking: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[str]) -> None:
+    faults = {
+        "lacks": sorted(lacking),
+        "has the unexpected": sorted(unexpected),
+        "has other shapes for": sorted(misshapen),
+    }
+    if found := [f"{fault} {some_of(names, 3)} ({len(names)} in all)" for fault, names in faults.items() if names]:
+        raise UserError(f"{source} does not fit this model: it {'; it '.join(found)}.")
+
+
+def check_numbers(source: str, tensors: Mapping[str, Any]) -> None:
+    """Infinities are let through, since some models keep a mask of them among their weights."""
+    if broken := [name for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.isnan().any()]:
+        raise UserError(f"{source} has weights that are NaN: {some_of(broken, 3)} ({len(broken)} tensors in all).")
+
+
+def downloaded_weights(name: str) -> list[Path]:
+    """A hub model's config and weights, as far as this machine has them. It asks no server."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # no name of a hub model
+        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+            folder = Path(config).parent
+            weights = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin"))
+            return [Path(config), *weights] * bool(weights)
+    return []

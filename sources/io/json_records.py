@@ -1,7 +1,9 @@
 """Streams records out of JSON files of any size."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,9 @@ from compvqa.sources.errors import UserError
 from compvqa.sources.io.files import bounded_lines, open_utf8
 from compvqa.sources.io.limits import MAX_LINE_BYTES, NestingGuard, check_nesting
 
-_SNIFF_BYTES = 1 << 20
+_SNIFF_BYTES = _BLOCK_BYTES = 1 << 20  # the parser reads a long string again with every block
+_FIELDS = ("question", "sent", "prediction", "answer", "answers", "question_id", "doc_id", "conversations")
+_WRAPPER_KEYS, _VALUES_BEFORE_A_LIST = 64, 2_000_000
 
 
 def json_records(path: Path, *, within: tuple[str, ...] = ()) -> Iterator[tuple[str | None, Any]]:
@@ -20,16 +24,43 @@ def json_records(path: Path, *, within: tuple[str, ...] = ()) -> Iterator[tuple[
     Args:
         within: keys under which an object may wrap its list, as VQA's files do with `questions`.
     """
-    layout = _layout(path)
     count = 0
-    try:
-        for record in _parse(path, layout, within):
+    with _explained(path, lambda: count):
+        for record in _parse(path, _layout(path), within):
             count += 1
             yield record
+
+
+@contextmanager
+def _explained(path: Path, count: Callable[[], int]) -> Iterator[None]:
+    try:
+        yield
     except ijson.JSONError as error:
-        raise UserError(
-            f"{path} is truncated or not valid UTF-8 JSON, after {count} records ({_cause(error)})."
-        ) from error
+        if word := re.search(r"[:,\[] ?-?(NaN|Infinity)\b", cause := _cause(error)):
+            raise UserError(
+                f"{path} holds a bare {word[1]}, after {count()} records, which JSON does not allow. Python's json "
+                "writes it for a missing number. Write null or text in its place."
+                f" ({cause})"
+            ) from error
+        raise UserError(f"{path} is truncated or not valid UTF-8 JSON, after {count()} records ({cause}).") from error
+
+
+def wrapped_lists(path: Path) -> list[str]:
+    """The keys under which a JSON object holds a list of objects. One with very many keys wraps nothing."""
+    if _layout(path) != "object":
+        return []
+    found, key, keys, opened, loose = list[str](), "", 0, False, 0
+    with open_utf8(path) as stream, _explained(path, lambda: 0):
+        for prefix, event, value in ijson.parse(NestingGuard(stream, path, 2), buf_size=_BLOCK_BYTES, use_float=True):
+            if event == "map_key" and not prefix:
+                keys, key = keys + 1, value
+            elif opened and event == "start_map":
+                found.append(key)
+            loose += not found
+            if keys > _WRAPPER_KEYS or loose > _VALUES_BEFORE_A_LIST:
+                return found * (keys <= _WRAPPER_KEYS)
+            opened = event == "start_array" and prefix == key
+    return found
 
 
 def _cause(error: ijson.JSONError) -> str:
@@ -46,12 +77,13 @@ def _parse(path: Path, layout: str, within: tuple[str, ...]) -> Iterator[tuple[s
             yield from _lines(stream, path)
     elif layout == "object" and not within:
         with open_utf8(path) as stream:
-            yield from ijson.kvitems(NestingGuard(stream, path), "", use_float=True)
+            yield from ijson.kvitems(NestingGuard(stream, path), "", buf_size=_BLOCK_BYTES, use_float=True)
     else:
         found = False
         for prefix in ["item"] if layout == "list" else [f"{key}.item" for key in within]:
             with open_utf8(path) as stream:
-                for item in ijson.items(NestingGuard(stream, path), prefix, use_float=True):
+                guard = NestingGuard(stream, path, record_depth=1 if layout == "list" else 2)
+                for item in ijson.items(guard, prefix, buf_size=_BLOCK_BYTES, use_float=True):
                     found = True
                     yield None, item
             if found:
@@ -65,6 +97,11 @@ def json_objects(path: Path, *, within: tuple[str, ...] = ()) -> Iterator[tuple[
         if not isinstance(record, dict):
             raise UserError(f"{place}: expected an object, found {record!r:.60}.")
         yield place, key, record
+
+
+def is_json_object(path: Path) -> bool:
+    """As opposed to a list or JSON Lines."""
+    return _layout(path) == "object"
 
 
 def _layout(path: Path) -> str:
@@ -81,7 +118,8 @@ def _layout(path: Path) -> str:
     except (ValueError, RecursionError):
         return "object"
     # A file of one line is a single record unless it maps ids to values or wraps a list.
-    is_record = any(key.lower() in ("question", "sent", "prediction", "answer", "answers") for key in first)
+    is_record = any(key.lower() in _FIELDS for key in first)
+    is_record = is_record and not all(isinstance(value, dict | list) for value in first.values())
     return "lines" if rest.strip() or is_record else "object"
 
 

@@ -10,6 +10,7 @@ from compvqa.sources.errors import UserError
 
 MAX_LINE_BYTES = 16 << 20  # of JSON Lines and CSV
 MAX_IMAGE_BYTES = 256 << 20  # of one image's features, as a TSV line or an .npz
+MAX_RECORD_BYTES = 64 << 20  # of one item of a JSON list, or one value of a JSON object
 MAX_NESTING = 200
 MAX_PIXELS = 80_000_000
 MAX_EXPANSION = 200  # VQA's annotations, the most repetitive real files, expand about 20 times
@@ -17,6 +18,8 @@ EXPANSION_GRACE_BYTES = 256 << 20
 
 _DEPTH_CHANGE = np.zeros(256, np.int32)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+
+_STRUCTURE = np.isin(np.arange(256), list(b'[]{},"'))
 
 
 def check_expansion(path: Path, unpacked: int, packed: int) -> None:
@@ -48,10 +51,33 @@ def check_nesting(block: bytes, path: Path) -> None:
 
 
 class NestingGuard:
-    def __init__(self, stream: IO[bytes], path: Path) -> None:
-        self._stream, self._path = stream, path
+    """Follows JSON's brackets as they are read, since a parser would fill memory before it could complain.
+
+    Args:
+        record_depth: the level whose values are records, and so limited in size; 1 for the outermost list or object.
+    """
+
+    def __init__(self, stream: IO[bytes], path: Path, record_depth: int = 1) -> None:
+        self._stream, self._path, self._record_depth = stream, path, record_depth
+        self._depth, self._quotes, self._record_bytes, self._escape = 0, 0, 0, b""
 
     def read(self, size: int) -> bytes:
         block = self._stream.read(size)
-        check_nesting(block, self._path)
+        plain = self._escape + block
+        if b"\\" in plain:
+            plain = plain.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+        self._escape = plain[-1:] if plain.endswith(b"\\") else b""
+        codes = np.frombuffer(plain, np.uint8)
+        places = np.flatnonzero(_STRUCTURE[codes])
+        is_quote = codes[places] == ord('"')
+        places = places[~is_quote & ((self._quotes + is_quote.cumsum()) % 2 == 0)]
+        depths = self._depth + _DEPTH_CHANGE[codes[places]].cumsum()
+        self._quotes += int(is_quote.sum())
+        self._depth = int(depths[-1]) if len(depths) else self._depth
+        if depths.max(initial=0) > MAX_NESTING:
+            raise UserError(f"{self._path} nests more than {MAX_NESTING} levels deep.")
+        ends = places[depths <= self._record_depth]
+        self._record_bytes = len(plain) - int(ends[-1]) if len(ends) else self._record_bytes + len(block)
+        if self._record_bytes > MAX_RECORD_BYTES:
+            raise UserError(f"{self._path} has a record of more than {MAX_RECORD_BYTES >> 20} MiB. Use JSON Lines.")
         return block

@@ -1,7 +1,7 @@
 """The ordered answer vocabulary."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from pydantic import PositiveInt
@@ -28,13 +28,35 @@ def answers_digest(answers: Sequence[str]) -> str:
     return digest(list(answers))
 
 
-def count_answers(answers: Iterable[str | None], min_count: int) -> list[str]:
-    """Answers seen at least `min_count` times, in alphabetical order so that row order plays no part."""
-    counts = Counter(answer for answer in answers if answer is not None)
-    kept = sorted(answer for answer, count in counts.items() if count >= min_count)
+def count_answers(answers: Iterable[str | None], min_count: int, key: Callable[[str], str] = str) -> list[str]:
+    """Answers seen at least `min_count` times, in alphabetical order so that row order plays no part.
+
+    Args:
+        key: what two answers share if they are the same. They count as one, in its commonest spelling.
+    """
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for answer, count in Counter(answer for answer in answers if answer is not None).items():
+        spellings[key(answer)][answer] = count
+    kept = sorted(commonest(counts) for counts in spellings.values() if counts.total() >= min_count)
     if not kept:
         raise UserError(f"No answer occurs {min_count} times. Lower data.answers.min_count.")
     return kept
+
+
+def commonest(counts: Counter[str]) -> str:
+    """Of those that tie, the first in the alphabet."""
+    return min(counts, key=lambda answer: (-counts[answer], answer))
+
+
+class AnswerPlaces:
+    """Finds an answer in the list: by its own spelling, or else as one that is the same by `key`."""
+
+    def __init__(self, answers: Sequence[str], key: Callable[[str], str]) -> None:
+        self._key, self._places = key, {answer: place for place, answer in enumerate(answers)}
+        self._alike = {key(answer): place for answer, place in reversed(self._places.items())}
+
+    def get(self, answer: str) -> int | None:
+        return self._places[answer] if answer in self._places else self._alike.get(self._key(answer))
 
 
 def read_answer_list(name: str, root: Path, key: str, expected_digest: str | None = None) -> list[str]:

@@ -20,6 +20,7 @@ def split_by_image(train: QuestionTable, share: float) -> tuple[QuestionTable, Q
         def read(paths: object) -> Iterator[Question]:
             return (question for question in train.questions() if (question.image_id in chosen) == aside)
 
+        vars(read)["report"] = {} if aside else train.artefact.report  # its skipped rows are still to be named
         key = {"of": train.artefact.fingerprint, "set_aside": share, "aside": aside}
         return derived_table(key, [Path("the training split")], read)
 

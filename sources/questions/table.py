@@ -1,6 +1,8 @@
 """The question table: one memory-mapped Arrow file per split, whatever format it came from."""
 
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from itertools import islice
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from xxhash import xxh3_64_intdigest
 
 from compvqa.sources.cache import Artefact, build_once
 from compvqa.sources.errors import UserError, some_of
@@ -27,7 +30,9 @@ _ARROW_TYPES: dict[Any, pa.DataType] = {
 }
 SCHEMA = pa.schema([(field.name, _ARROW_TYPES[field.type]) for field in fields(Question)])
 _ROWS_PER_CHUNK = 10_000
+_NOT_WORDING = str.maketrans("", "", " \t\r\n,.?!\u3002")
 
+# A reader may have a `report`, which is complete once it has read everything, and is kept with the table.
 Reader = Callable[[Sequence[Path]], Iterable[Question]]
 
 
@@ -82,6 +87,12 @@ class QuestionTable:
         """The distinct question texts in order of first use, and each row's index into them."""
         return _distinct(self._columns["text"])
 
+    def wording_hashes(self) -> np.ndarray:
+        """[rows] uint64: equal for texts that differ only in case, spaces, commas and closing marks."""
+        texts, text_of_row = self.distinct_texts()
+        wordings = (unicodedata.normalize("NFKC", text).casefold().translate(_NOT_WORDING) for text in texts)
+        return np.array([xxh3_64_intdigest(wording.encode()) for wording in wordings], np.uint64)[text_of_row]
+
 
 def build_table(paths: Sequence[Path], read: Reader, **options: Any) -> QuestionTable:
     """Convert one split's files, streaming, unless the cache has them. `options` are the reader's, for the key."""
@@ -94,7 +105,16 @@ def build_table(paths: Sequence[Path], read: Reader, **options: Any) -> Question
 
 
 def derived_table(key: dict[str, Any], paths: Sequence[Path], read: Reader) -> QuestionTable:
-    return QuestionTable(build_once("questions", key, lambda folder: _convert(paths, read, folder)))
+    return QuestionTable(build_once("questions", key, lambda folder: _convert(paths, read, folder), is_whole=_is_whole))
+
+
+def _is_whole(artefact: Artefact) -> bool:
+    with suppress(OSError, ValueError, pa.ArrowException):
+        table = pa.ipc.open_stream(pa.memory_map(str(artefact.folder / "questions.arrow"))).read_all()
+        table.validate(full=True)
+        images = pa.array(artefact.array("image_ids")).take(artefact.array("image_numbers"))
+        return len(table) == artefact.report["questions"] and table["image_id"].equals(pa.chunked_array([images]))
+    return False
 
 
 def _convert(paths: Sequence[Path], read: Reader, folder: Path) -> dict[str, Any]:
@@ -115,7 +135,8 @@ def _convert(paths: Sequence[Path], read: Reader, folder: Path) -> dict[str, Any
     image_ids, image_numbers = _distinct(table["image_id"])
     np.save(folder / "image_ids.npy", np.array(image_ids))
     np.save(folder / "image_numbers.npy", image_numbers)
-    return {"questions": len(table), "images": len(image_ids), "unlabelled": table["main_answer"].null_count}
+    counts = {"questions": len(table), "images": len(image_ids), "unlabelled": table["main_answer"].null_count}
+    return {**getattr(read, "report", {}), **counts}
 
 
 def _distinct(column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:

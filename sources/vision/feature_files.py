@@ -15,7 +15,7 @@ from compvqa.sources.io.files import bounded_lines, open_utf8
 from compvqa.sources.io.json_records import json_objects
 from compvqa.sources.io.limits import MAX_IMAGE_BYTES
 from compvqa.sources.questions.question import image_key
-from compvqa.sources.vision.store import ImageRegions
+from compvqa.sources.vision.conversion import ImageRegions
 
 _HEADERS = (b"img_id", b"image_id")
 

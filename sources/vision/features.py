@@ -8,14 +8,16 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from compvqa.sources.cache import Artefact, digest
+from compvqa.sources.cache import Artefact, Digest, digest
+from compvqa.sources.cache.keys import formerly
 from compvqa.sources.errors import UserError, some_of
-from compvqa.sources.fingerprints import sizes_fingerprint, verified_sha256
+from compvqa.sources.fingerprints import file_hashes, sizes_fingerprint, texts_fingerprint, verified_sha256
 from compvqa.sources.io.files import find_file, locate
 from compvqa.sources.registry import data_set_class
 from compvqa.sources.settings import Settings, Text
+from compvqa.sources.vision.conversion import build_store_part
 from compvqa.sources.vision.feature_files import hdf5_chunks, npz_files, read_gqa_hdf5, read_npz_folder, read_tsv
-from compvqa.sources.vision.store import VisualStore, build_store_part
+from compvqa.sources.vision.store import VisualStore, check_agreement
 
 
 class ExtractorSettings(Settings):
@@ -119,8 +121,11 @@ def open_feature_store(data_set: str, paths: list[Path], settings: FeatureSettin
         extractor, colour_order = settings.extractor, "unknown"
     parts = [convert_feature_file(path, settings.dtype) for path in paths]
     if extractor == "unnamed":  # nothing but the content tells such files apart
-        extractor = f"unnamed-{parts[0].key['files'][0][:8]}"
-    return VisualStore(parts, extractor, settings.colour_order or colour_order)
+        extractor = f"unnamed-{formerly(parts[0].key)['files'][0][:8]}"  # checkpoints hold this name
+    store = VisualStore(parts, extractor, settings.colour_order or colour_order)
+    if settings.files:  # published files may overlap, and are trusted
+        check_agreement(store)
+    return store
 
 
 def _origin(data_set: str, path: Path) -> tuple[str, str]:
@@ -134,10 +139,11 @@ def convert_feature_file(path: Path, dtype: str) -> Artefact:
     if path.suffix in (".h5", ".hdf5"):
         raise UserError(f"Name the info file that goes with {path}, such as gqa_objects_info.json.")
     if path.is_dir():
-        # Reading 100,000 files at every start would cost too much, so their content is sampled.
         files = npz_files(path)
-        hashes = [sizes_fingerprint(files), *map(verified_sha256, files[:: len(files) // 32 + 1])]
-        return build_store_part(path.name, {"files": [digest(hashes)]}, partial(read_npz_folder, path), dtype)
+        hashes, step = file_hashes(files), len(files) // 32 + 1
+        content = texts_fingerprint(f"{file.name}:{each}" for file, each in zip(files, hashes, strict=True))
+        name = Digest(content, former=digest([sizes_fingerprint(files), *hashes[::step]]))
+        return build_store_part(path.name, {"files": [name]}, partial(read_npz_folder, path), dtype, files=files)
     is_hdf5 = "_info.json" in path.name
     files = [path, *hdf5_chunks(path)] if is_hdf5 else [path]
     key = {"files": [verified_sha256(file) for file in files]}

@@ -9,11 +9,12 @@ import numpy as np
 from PIL import Image
 from pydantic import PositiveInt, model_validator
 
-from compvqa.sources.fingerprints import sizes_fingerprint
+from compvqa.sources.cache import Digest
+from compvqa.sources.fingerprints import texts_fingerprint
 from compvqa.sources.settings import Settings
 from compvqa.sources.shards import run_shards
 from compvqa.sources.vision.photos import load_photo
-from compvqa.sources.vision.store import VisualStore
+from compvqa.sources.vision.store import FromPhotos
 
 _KEPT_BYTES = 1 << 28  # a store this small stays in memory once decoded
 _CHECKED_PER_SHARD = 2048
@@ -51,7 +52,7 @@ class PixelGrid(Settings):
         return patches, cell_boxes(rows, columns).astype(np.float32)
 
 
-class PixelStore(VisualStore):
+class PixelStore(FromPhotos):
     """Decodes a photo when it is asked for."""
 
     def __init__(self, grid: PixelGrid, splits: Sequence[dict[str, Path]]) -> None:
@@ -59,19 +60,20 @@ class PixelStore(VisualStore):
         self.parts, self.colour_order, self.width = [], "RGB", 3 * grid.patch**2
         self.extractor = f"pixels:{grid.height}x{grid.width}/{grid.patch}"
         self.image_ids = np.array([key for photos in splits for key in photos])
-        self._paths = np.array([str(path) for photos in splits for path in photos.values()])
+        self.paths = np.array([str(path) for photos in splits for path in photos.values()])
         self._by_id = np.argsort(self.image_ids, kind="stable")
-        self._keeps = len(self._paths) * 3 * grid.height * grid.width <= _KEPT_BYTES
+        self._keeps = len(self.paths) * 3 * grid.height * grid.width <= _KEPT_BYTES
         self._decoded: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PixelStore, (self._grid, self._splits)
 
     def fingerprint(self, rows: np.ndarray) -> str:
-        return f"{self.extractor}:{sizes_fingerprint(map(Path, self._paths[rows]))}"
+        photos = self._photos_fingerprint(rows)
+        return Digest(f"{self.extractor}:{photos}", f"{self.extractor}:{photos.former}")
 
     def path(self, row: int) -> Path:
-        return Path(self._paths[row])
+        return Path(self.paths[row])
 
     def regions(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         found = self._decoded.get(row) or self._grid.regions(load_photo(self.path(row)))
@@ -85,12 +87,14 @@ class PixelStore(VisualStore):
 
 def checked_pixel_store(grid: PixelGrid, splits: Sequence[dict[str, Path]]) -> PixelStore:
     """Each photo is decoded once beforehand, so that a broken one does not end a run hours in."""
-    for paths in (sorted(photos.values()) for photos in splits):
+    store, start = PixelStore(grid, splits), 0
+    for photos in splits:
+        rows, start = np.arange(start, start + len(photos)), start + len(photos)
 
-        def check(index: int, file: BinaryIO, paths: list[Path] = paths) -> None:
-            for path in paths[index * _CHECKED_PER_SHARD : (index + 1) * _CHECKED_PER_SHARD]:
-                load_photo(path)
+        def check(index: int, file: BinaryIO, rows: np.ndarray = rows) -> None:
+            for row in rows[index * _CHECKED_PER_SHARD : (index + 1) * _CHECKED_PER_SHARD]:
+                load_photo(store.path(row))
 
-        shards = math.ceil(len(paths) / _CHECKED_PER_SHARD)
-        run_shards("photo_checks", {"photos": sizes_fingerprint(paths)}, shards, ".ok", check)
-    return PixelStore(grid, splits)
+        key = {"photos": texts_fingerprint(map(str, store.contents(rows).tolist()))}
+        run_shards("photo_checks", key, math.ceil(len(rows) / _CHECKED_PER_SHARD), ".ok", check)
+    return store

@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from compvqa.sources.cache import Artefact
+from compvqa.sources.cache.checksums import checksums_of, first_damaged
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import progress
 from compvqa.sources.vision.store import VisualStore
@@ -26,7 +27,8 @@ def _copy(part: Artefact, folder: Path) -> Artefact:
     copy = folder / part.folder.name
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(copy.with_suffix(".lock")):
-        if not copy.exists():
+        if first_damaged(copy, checksums_of(part.folder)):
+            shutil.rmtree(copy, ignore_errors=True)
             work, files = copy.with_suffix(".partial"), list(part.folder.iterdir())
             shutil.rmtree(work, ignore_errors=True)
             work.mkdir()
@@ -39,4 +41,6 @@ def _copy(part: Artefact, folder: Path) -> Artefact:
                         while block := source.read(1 << 24):
                             bar.update(destination.write(block))
             work.rename(copy)
+            if name := first_damaged(copy, checksums_of(part.folder)):
+                raise UserError(f"The copy of {name} in {copy} is damaged. Change data.features.stage_to.")
     return replace(part, folder=copy)

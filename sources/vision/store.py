@@ -1,38 +1,16 @@
 """The visual store: region features in a few large, memory-mapped files."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from hashlib import blake2b
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from compvqa.sources.atomic import read_json, write_json
-from compvqa.sources.cache import Artefact, build_once, digest
+from compvqa.sources.cache import Artefact, Digest, digest
 from compvqa.sources.errors import UserError
-from compvqa.sources.progress import progress
-
-_COMMIT_EVERY = 1000
-_BOX_SLACK = 0.05  # of the image's side; detectors overshoot the frame a little
-_FILES = ("features.bin", "boxes.bin", "index.tsv")
-
-
-@dataclass(frozen=True)
-class ImageRegions:
-    """One image as a reader found it: features [regions, width], and boxes [regions, 4] as pixel corners."""
-
-    image_id: str
-    features: np.ndarray
-    boxes: np.ndarray
-    size: tuple[float, float]  # width, height
-    place: str  # file and row, for messages
-
-
-# Yields a source's images in a fixed order, after skipping the given number.
-RegionReader = Callable[[int], Iterator[ImageRegions]]
+from compvqa.sources.fingerprints import contents_fingerprint, file_hashes, texts_fingerprint
+from compvqa.sources.vision.conversion import are_alike, read_index
 
 
 class VisualStore:
@@ -78,6 +56,11 @@ class VisualStore:
         span = slice(self._offsets[part][local], self._offsets[part][local + 1])
         return self._features[part][span], self._boxes[part][span]
 
+    def contents(self, rows: np.ndarray) -> np.ndarray:
+        """[n] uint64: a hash of what each image shows, whatever its id."""
+        hashes = [entry[2] for part in self.parts for entry in read_index(part.folder)]
+        return content_numbers(hashes[row] for row in rows)
+
     def same_image(self, first: int, second: int) -> bool:
         return np.array_equal(self.regions(first)[0], self.regions(second)[0])
 
@@ -92,87 +75,56 @@ class VisualStore:
         return features, boxes, np.arange(counts.max()) < counts[:, None]
 
 
+class FromPhotos(VisualStore):
+    """A store whose images are known by their photos' bytes, so that it does not matter how they were grouped."""
+
+    paths: np.ndarray  # [images]
+
+    @cached_property
+    def _hashes(self) -> list[str]:
+        return file_hashes(self.paths.tolist())
+
+    def contents(self, rows: np.ndarray) -> np.ndarray:
+        return content_numbers(self._hashes[row] for row in rows)
+
+    def _photos_fingerprint(self, rows: np.ndarray) -> Digest:
+        return contents_fingerprint(self.paths[rows].tolist(), [self._hashes[row] for row in rows])
+
+
+class ExtractedStore(FromPhotos):
+    """Features that were extracted from the photos `paths`, which are in the order of its rows."""
+
+    def __init__(self, parts: Sequence[Artefact], extractor: str, paths: Sequence[Path]) -> None:
+        super().__init__(parts, extractor, "RGB")
+        self.paths = np.array(list(map(str, paths)))
+
+    def fingerprint(self, rows: np.ndarray) -> str:
+        photos, of_parts = texts_fingerprint(self._hashes[row] for row in rows), super().fingerprint(rows)
+        assert isinstance(of_parts, Digest)
+        return Digest(digest([self.extractor, self.parts[0].key["dtype"], photos]), of_parts.former, of_parts.proven)
+
+
+def content_numbers(hashes: Iterable[str]) -> np.ndarray:
+    return np.array([int(each[:16], 16) for each in hashes], np.uint64)
+
+
+def check_agreement(store: VisualStore) -> None:
+    """Files that give one id to different images would hide each other."""
+    order = np.argsort(store.image_ids, kind="stable")
+    for place in np.flatnonzero(store.image_ids[order][1:] == store.image_ids[order][:-1]):
+        rows = order[place : place + 2]
+        if not are_alike(*(store.regions(row)[0] for row in rows)):
+            ends = np.cumsum([part.report["images"] for part in store.parts])
+            first, second = (store.parts[part].report["source"] for part in np.searchsorted(ends, rows, side="right"))
+            raise UserError(
+                f"{first} and {second} both hold the image {store.image_ids[rows[0]]}, with other features. "
+                "Give the images ids of their own, or leave one file out of data.features.files."
+            )
+
+
 # Builds a store from each split's photos by image id.
 Extract = Callable[[Sequence[dict[str, Path]]], VisualStore]
 
 
 def _map(part: Artefact, name: str, dtype: str, width: int) -> np.ndarray:
     return np.asarray(np.memmap(part.folder / name, dtype, "r")).reshape(-1, width)
-
-
-def build_store_part(source: str, key: dict[str, Any], read: RegionReader, dtype: str, wait: bool = True) -> Artefact:
-    """Convert one source, streaming. An interrupted conversion goes on from its last commit."""
-    build = partial(_convert, source, read, dtype)
-    return build_once("features", {**key, "dtype": dtype}, build, resumable=True, wait=wait)
-
-
-def _convert(source: str, read: RegionReader, dtype: str, folder: Path) -> dict[str, Any]:
-    commit = folder / "commit.json"
-    state: dict[str, Any] = read_json(commit) if commit.exists() else {"read": 0, "width": None, "sizes": [0, 0, 0]}
-    for name, size in zip(_FILES, state["sizes"], strict=True):
-        (folder / name).touch()
-        os.truncate(folder / name, size)
-    contents = {image_id: content for image_id, _, content in _read_index(folder)}
-    images = progress(read(state["read"]), f"converting {source}", unit=" images", initial=state["read"])
-    with (
-        (folder / _FILES[0]).open("ab") as features_file,
-        (folder / _FILES[1]).open("ab") as boxes_file,
-        (folder / _FILES[2]).open("ab") as index_file,
-    ):
-        files = (features_file, boxes_file, index_file)
-        for image in images:
-            state["read"] += 1
-            state["width"] = state["width"] or image.features.shape[1]
-            features, boxes = _checked_features(image, state["width"], dtype), _scaled_boxes(image)
-            content = blake2b(features.tobytes(), digest_size=8).hexdigest()
-            if image.image_id not in contents:
-                contents[image.image_id] = content
-                features_file.write(features.tobytes())
-                boxes_file.write(boxes.tobytes())
-                index_file.write(f"{image.image_id}\t{len(boxes)}\t{content}\n".encode())
-            elif contents[image.image_id] != content:
-                raise UserError(f"{image.place}: image {image.image_id} occurs twice, with other features.")
-            if state["read"] % _COMMIT_EVERY == 0:
-                for file in files:
-                    file.flush()
-                    os.fsync(file.fileno())
-                write_json(commit, {**state, "sizes": [file.tell() for file in files]})
-    if not contents:
-        raise UserError(f"{source} holds no images.")
-    np.save(folder / "image_ids.npy", np.array(list(contents)))
-    np.save(folder / "offsets.npy", np.cumsum([0] + [int(count) for _, count, _ in _read_index(folder)]))
-    return {"source": source, "images": len(contents), "width": state["width"]}
-
-
-def _read_index(folder: Path) -> list[list[str]]:
-    return [line.split("\t") for line in (folder / "index.tsv").read_text("utf-8").splitlines()]
-
-
-def _checked_features(image: ImageRegions, width: int, dtype: str) -> np.ndarray:
-    if not len(image.features):
-        raise UserError(f"{image.place}: image {image.image_id} has no regions.")
-    if image.features.shape[1] != width:
-        raise UserError(f"{image.place}: features are {image.features.shape[1]} wide, earlier ones {width}.")
-    with np.errstate(over="ignore"):
-        features = image.features.astype(dtype)
-    if not np.isfinite(features).all():
-        raise UserError(f"{image.place}: image {image.image_id} has NaN or infinite features in {dtype}.")
-    return features
-
-
-def _scaled_boxes(image: ImageRegions) -> np.ndarray:
-    """Pixel corners to corners in 0..1, refusing what would silently give the model wrong positions."""
-    width, height = image.size
-    where = f"{image.place}: image {image.image_id} ({width:g} x {height:g})"
-    if image.boxes.shape != (len(image.features), 4):
-        raise UserError(f"{where} has {len(image.features)} regions, but boxes of shape {image.boxes.shape}.")
-    if min(width, height) <= 0 or not np.isfinite(image.boxes).all():
-        raise UserError(f"{where} has an empty size or boxes that are not numbers.")
-    boxes = image.boxes.astype(np.float32) / np.array([width, height, width, height], np.float32)
-    if (boxes[:, 2:] < boxes[:, :2]).any():
-        raise UserError(f"{where} has a box that ends before it starts. Boxes must be x1, y1, x2, y2.")
-    if boxes.min() < -_BOX_SLACK or boxes.max() > 1 + _BOX_SLACK:
-        raise UserError(f"{where} has boxes outside the frame. Are width and height swapped?")
-    if image.boxes.max() <= 1 and max(width, height) > 2:
-        raise UserError(f"{where} has boxes that are all zero or already scaled. They must be in pixels.")
-    return boxes.clip(0, 1)

@@ -76,7 +76,11 @@ def test_the_same_command_resumes_a_stopped_run_to_the_released_weights(cli, com
     assert (status, f"Resuming {folder}" in message) == (0, True), message
     whole = RunFolder(Path("finished/whole"))
     torch.testing.assert_close(weights(RunFolder(folder)), weights(whole), atol=1e-4, rtol=0)  # processors differ
-    assert RunFolder(folder).metrics() == whole.metrics()
+    metrics = RunFolder(folder).metrics()
+    assert metrics.keys() == whole.metrics().keys()
+    for entry, released in whole.metrics().items():  # results have gained figures and notes, and lost none
+        assert set(released.pop("notes")) <= set(metrics[entry]["notes"])
+        assert released.items() <= metrics[entry].items()
 
 
 def test_a_new_run_reaches_the_released_weights_and_counts_as_the_same_variant(cli, commands):

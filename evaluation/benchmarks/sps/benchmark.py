@@ -1,5 +1,6 @@
 """GQA-SPS and VQA-SPS v2: accuracy and consistency on substitution pairs."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from compvqa.evaluation.benchmarks.sps.redrawn import check_redrawn, redrawn_ima
 from compvqa.evaluation.benchmarks.sps.report import CONSISTENCY, SIDES, pair_columns, substitution_row
 from compvqa.evaluation.benchmarks.sps.scores import Scorer, harmonic_mean, score_sps
 from compvqa.evaluation.metrics.gqa import gqa_score
+from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scorer import FILES
 from compvqa.evaluation.metrics.vqa import add_rule_argument, vqa_score
 from compvqa.evaluation.reports.run_records import Column, FinishedRun
@@ -22,7 +24,7 @@ from compvqa.sources.datasets.gqa import read_gqa
 from compvqa.sources.datasets.plugin import Alternatives
 from compvqa.sources.datasets.vqa import is_vqa_file, read_vqa, read_vqa_truth
 from compvqa.sources.errors import UserError
-from compvqa.sources.io.predictions import read_predictions
+from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.vision.photos import Photos
 from compvqa.sources.vision.store import Extract
@@ -144,8 +146,11 @@ class Sps(Benchmark):
             )
         is_vqa = is_vqa_file(options.truth[0])
         score: Scorer = partial(vqa_score, rule=options.rule) if is_vqa else gqa_score
-        truth = [read_vqa_truth([path]) if is_vqa else read_gqa([path]) for path in options.truth]
-        predictions = [read_predictions(path) for path in options.predictions]
+        read = read_vqa_truth if is_vqa else read_gqa
+        given = list(zip(options.truth, options.predictions, strict=True))
+        truth = [list(read([path])) for path in options.truth]
+        predictions = [predictions_in(path, options, partial(read, [side])) for side, path in given]
+        _check_order(given, truth)
         pairs = [
             score_sps((truth[a], truth[a + 1]), (predictions[a], predictions[a + 1]), score, options.correct)
             for a in range(0, len(truth), 2)
@@ -154,3 +159,23 @@ class Sps(Benchmark):
             return pairs[0]
         named = dict(zip(PAPER_PAIRS, pairs, strict=True))
         return harmonic_mean(named) | named
+
+
+def _check_order(given: Sequence[tuple[Path, Path]], truth: Sequence[Sequence[Question]]) -> None:
+    """Both sides use the same ids, so nothing inside a prediction file says which side it answers."""
+    for a in range(0, len(given), 2):
+        (truth_a, answers_a), (truth_b, answers_b) = given[a : a + 2]
+        share_ids = {question.id for question in truth[a]} & {question.id for question in truth[a + 1]}
+        if share_ids and answers_a.resolve() == answers_b.resolve() and truth_a.resolve() != truth_b.resolve():
+            raise UserError(f"{answers_a} is given for both sides of a pair. Each side needs predictions of its own.")
+    for place, path in ((place, path) for place, paths in enumerate(given) for path in paths):
+        name, side = path.name.lower().replace("-", "_"), "ab"[place % 2]
+        kinds = [kind for kind in PAPER_PAIRS if kind in name and len(given) == 6]
+        if re.findall(r"(?<![a-z])([ab])\.", name)[:1] not in ([], [side]) or kinds not in (
+            [],
+            [PAPER_PAIRS[place // 2]],
+        ):
+            raise UserError(
+                f"By its name, {path} is not in its place. Give side A and then side B, "
+                "and for three pairs word, visual entity and referent in turn."
+            )

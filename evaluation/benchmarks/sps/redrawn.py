@@ -16,7 +16,7 @@ from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.vision.features import convert_feature_file
 from compvqa.sources.vision.photos import Photos
 from compvqa.sources.vision.pixels import PixelStore
-from compvqa.sources.vision.store import Extract, VisualStore
+from compvqa.sources.vision.store import Extract, VisualStore, check_agreement
 
 
 def redrawn_image_ids(tables: Mapping[str, QuestionTable]) -> list[str]:
@@ -42,6 +42,7 @@ def redrawn_store(
     if files:
         parts = [convert_feature_file(path, settings.features.dtype) for path in files]
         store = VisualStore(parts, main.extractor, main.colour_order)
+        check_agreement(store)
         if store.width != main.width:
             raise UserError(f"{some_of(files)} has features of width {store.width}, and the run {main.width}.")
         if missing := np.array(ids)[store.rows_of(np.array(ids)) < 0].tolist():

@@ -132,7 +132,7 @@ class Beit3(ClassifierBackbone):
 
     def initialise(self, corpus: Corpus) -> None:
         if pretrained := self.settings.pretrained:
-            load_with_answer_head(
+            self.untrained_answers = load_with_answer_head(
                 self,
                 converted(read_tensors(pretrained.weights, corpus.root), self.settings.pixels.shape),
                 pretrained,

@@ -23,7 +23,7 @@ def load_with_answer_head(
     published_answers: Sequence[str] | None,
     answers: Sequence[str],
     unused: Sequence[str],
-) -> None:
+) -> list[int]:
     """Load a pre-trained checkpoint, which has none of the head, or a fine-tuned one, which has all of it.
 
     Args:
@@ -31,13 +31,16 @@ def load_with_answer_head(
         answer_layer: the name of the linear layer with one row per answer.
         published_answers: the answers of the checkpoint's rows, if known.
         unused: glob patterns of published tensors that the model has no place for.
+
+    Returns:
+        The places in `answers` of those that the checkpoint has no row for.
     """
     source = pretrained.weights
     per_answer = [f"{answer_layer}.weight", f"{answer_layer}.bias"]
     if published_answers is None and not any(fnmatchcase(name, pattern) for name in tensors for pattern in head):
         load_exactly(model, tensors, source, unused, fresh=head)
         notice(f"{source} has no answer head, so that starts from random weights.")
-        return
+        return list(range(len(answers)))
     if not all(name in tensors for name in per_answer):
         raise UserError(
             f"{source} lacks the answer layer {answer_layer}. If it was never fine-tuned on answers, "
@@ -48,13 +51,14 @@ def load_with_answer_head(
     if published_answers is None:
         load_exactly(model, {k: v for k, v in tensors.items() if k not in per_answer}, source, unused, fresh=per_answer)
         notice("backbone.pretrained.answers is not set, so the answer layer starts from random weights.")
-        return
+        return list(range(len(answers)))
     rows = published_rows(source, len(tensors[per_answer[0]]), published_answers, answers)
     weight, bias = (remapped(tensors[name], rows) for name in per_answer)
     # A trained head's logits are mostly negative, so a new answer whose logit is 0 would beat the right one.
     unknown = [index for index, row in enumerate(rows) if row is None]
     bias[unknown] = model.state_dict()[per_answer[1]][unknown].to(bias.dtype)
     load_exactly(model, {**tensors, per_answer[0]: weight, per_answer[1]: bias}, source, unused)
+    return unknown
 
 
 def fine_tuning_groups(

@@ -1,18 +1,21 @@
 """Reads published checkpoints, and loads them so that every tensor is accounted for."""
 
 import pickle
+import zipfile
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compvqa.sources.errors import UserError, first_line, some_of
+from compvqa.sources.cache.checksums import is_intact_zip
+from compvqa.sources.errors import UserError, first_line
 from compvqa.sources.io.download import cached_download, is_url
 from compvqa.sources.io.files import locate
+from compvqa.sources.io.hub import check_fit, check_numbers, unmatched
 
 
 def published_file(name: str, root: Path, key: str) -> Path:
@@ -23,10 +26,12 @@ def published_file(name: str, root: Path, key: str) -> Path:
 def read_tensors(name: str, root: Path) -> dict[str, Tensor]:
     """The tensors of a `.pth` or `.safetensors` file, out of a trainer's wrapping. No code is unpickled."""
     path = published_file(name, root, "backbone.pretrained.weights")
+    if zipfile.is_zipfile(path) and not is_intact_zip(path):
+        raise UserError(f"{path} is damaged: it does not match its own checksums. Fetch it again.")
     try:
         with torch.serialization.safe_globals([Namespace]):  # training scripts save their arguments
             content = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
         raise UserError(f"Cannot read {path} as plain tensors ({first_line(error)[:200]}).") from error
     for wrapper in ("model", "module", "state_dict"):
         if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
@@ -45,18 +50,14 @@ def load_exactly(
         unused: glob patterns of published tensors that the module has no place for.
         fresh: glob patterns of the module's tensors that may keep their random start.
     """
-
-    def matches(name: str, patterns: Sequence[str]) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in patterns)
-
     own = module.state_dict()
-    faults = {
-        "lacks": [name for name in own if name not in tensors and not matches(name, fresh)],
-        "has the unexpected": [name for name in tensors if name not in own and not matches(name, unused)],
-        "has other shapes for": [name for name in own if name in tensors and tensors[name].shape != own[name].shape],
-    }
-    if found := [f"{fault} {some_of(names, 3)} ({len(names)} in all)" for fault, names in faults.items() if names]:
-        raise UserError(f"{source} does not fit this backbone: it {'; it '.join(found)}.")
+    check_fit(
+        source,
+        lacking=unmatched(own.keys() - tensors.keys(), fresh),
+        unexpected=unmatched(tensors.keys() - own.keys(), unused),
+        misshapen=[name for name in own if name in tensors and tensors[name].shape != own[name].shape],
+    )
+    check_numbers(source, tensors)
     module.load_state_dict({name: tensors.get(name, tensor) for name, tensor in own.items()})
 
 

@@ -23,6 +23,8 @@ from compvqa.sources.settings import Text
 
 
 class WordSettings(BackboneSettings):
+    file_settings = ("glove", "extra_words")
+
     pretrained: None = None  # this backbone has no pre-trained weights
     pixels: None = None  # this backbone reads region features, not photos
     # The path or URL of the GloVe vectors that word embeddings start from; null for random ones.

@@ -17,8 +17,8 @@ from compvqa.lightning_modules.backbones.common.answer_heads import published_ro
 from compvqa.lightning_modules.backbones.lxmert.passes import LxmertPasses
 from compvqa.lightning_modules.backbones.lxmert.size import LxmertSize
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.errors import UserError, some_of
-from compvqa.sources.io.hub import loading_model
+from compvqa.sources.errors import UserError
+from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.progress import notice
 from compvqa.sources.questions.answers import read_answer_list
 from compvqa.sources.settings import Text
@@ -87,8 +87,10 @@ class Lxmert(LxmertPasses, ClassifierBackbone):
         if (answers := _published_answers(pretrained, corpus.root)) is None:
             weights |= {name: tensor for name, tensor in published.items() if name not in _ANSWER_ROWS}
             notice("backbone.pretrained.answers is not set, so the answer layer starts from random weights.")
+            self.untrained_answers = list(range(len(self.blueprint.answers)))
         else:
             rows = published_rows(pretrained.weights, len(published[_ANSWER_ROWS[1]]), answers, self.blueprint.answers)
+            self.untrained_answers = [place for place, row in enumerate(rows) if row is None]
             weights = published | {name: remapped(published[name], rows) for name in _ANSWER_ROWS}
         self.model.load_state_dict(weights)
 
@@ -96,12 +98,8 @@ class Lxmert(LxmertPasses, ClassifierBackbone):
 def _published_weights(pretrained: Pretrained) -> dict[str, Tensor]:
     from transformers import LxmertForQuestionAnswering
 
-    with loading_model(pretrained.weights, "backbone.pretrained.weights"):
-        model, report = LxmertForQuestionAnswering.from_pretrained(pretrained.weights, output_loading_info=True)
-    # transformers would fill a gap with random numbers. Only an unused answer head may be absent.
-    optional = () if pretrained.answers else ("answer_head.",)
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(optional)):
-        raise UserError(f"{pretrained.weights} lacks {len(missing)} of LXMERT's tensors: {some_of(missing, 3)}")
+    fresh = () if pretrained.answers else ("answer_head.*",)
+    model, _ = load_pretrained(LxmertForQuestionAnswering, pretrained.weights, "backbone.pretrained.weights", fresh)
     return model.state_dict()
 
 

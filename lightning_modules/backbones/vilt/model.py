@@ -123,7 +123,7 @@ class Vilt(ClassifierBackbone):
 
     def initialise(self, corpus: Corpus) -> None:
         if pretrained := self.settings.pretrained:
-            load_with_answer_head(
+            self.untrained_answers = load_with_answer_head(
                 self.model,
                 with_positions_for(published_tensors(pretrained), self.settings.pixels.shape),
                 pretrained,

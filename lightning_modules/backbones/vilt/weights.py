@@ -8,7 +8,7 @@ from torch import Tensor
 
 from compvqa.lightning_modules.backbone import Pretrained
 from compvqa.lightning_modules.backbones.common.published_weights import resized_positions
-from compvqa.sources.io.hub import loading_model
+from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.questions.answers import read_answer_list
 
 # The heads for masked words and image-text matching, and an index that transformers once saved.
@@ -28,8 +28,7 @@ def published_tensors(pretrained: Pretrained) -> dict[str, Tensor]:
     """The checkpoint by the names of `ViltForQuestionAnswering`. A tensor that has no place there comes back empty."""
     from transformers import ViltForQuestionAnswering
 
-    with loading_model(pretrained.weights, _KEY):
-        model, report = ViltForQuestionAnswering.from_pretrained(pretrained.weights, output_loading_info=True)
+    model, report = load_pretrained(ViltForQuestionAnswering, pretrained.weights, _KEY, fresh=["*"])
     # transformers fills a gap with random numbers and drops a surplus. Undo both, so that they are noticed.
     found = {name: tensor for name, tensor in model.state_dict().items() if name not in report["missing_keys"]}
     return found | {name: torch.empty(0) for name in sorted(report["unexpected_keys"])}

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from compvqa.datamodules import Regions, Tokeniser, Tokens
 from compvqa.datamodules.tokeniser import bert_definition
-from compvqa.lightning_modules.backbone import Blueprint, Encoding, Fused
+from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, Encoding, Fused
 from compvqa.lightning_modules.backbones.common.generative import (
     BeamSearch,
     GenerativeBackbone,
@@ -46,6 +46,8 @@ class T5Size(Settings):
 
 
 class VlT5Settings(GenerativeSettings):
+    file_settings = (*BackboneSettings.file_settings, "t5")
+
     type: str = "vlt5"
     pixels: None = None  # this backbone reads region features, not photos
     t5: Text | None = None  # a plain T5 to start from, by hub name or folder, in place of `pretrained`

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from compvqa.lightning_modules.backbones.common.generative import check_tied
 from compvqa.lightning_modules.backbones.common.published_weights import load_exactly, published_file, read_tensors
-from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.errors import UserError
 from compvqa.sources.io.download import is_url
-from compvqa.sources.io.hub import loading_model
+from compvqa.sources.io.hub import check_fit, load_pretrained, loading_model, unmatched
 
 _DRIVE_FOLDER = "https://drive.google.com/drive/folders/1_SBj4sZ0gUqfBon1gFBiNRAmfHv5w_ph"
 _EMBEDDINGS = "shared.weight"
@@ -66,9 +66,6 @@ def plain_t5_config(name: str) -> Any:
 def plain_t5_tensors(name: str) -> dict[str, Tensor]:
     from transformers import T5ForConditionalGeneration
 
-    with loading_model(name, "backbone.t5"):
-        model, report = T5ForConditionalGeneration.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
-    # transformers would fill a gap with random numbers.
-    if faults := sorted([*report["missing_keys"], *set(report["unexpected_keys"]).difference(_LEFT_OVER)]):
-        raise UserError(f"{name} does not hold exactly T5's tensors: {some_of(faults, 3)}.")
+    model, report = load_pretrained(T5ForConditionalGeneration, name, "backbone.t5", dtype=torch.float32)
+    check_fit(name, lacking=(), unexpected=unmatched(report["unexpected_keys"], _LEFT_OVER), misshapen=())
     return dict(model.state_dict())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from compvqa.sources.atomic import write_json, write_text
-from compvqa.sources.cache import build_once
+from compvqa.sources.cache import MANIFEST, build_once, cache_folder, digest
 from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.datasets.toy import lexicon
 from compvqa.sources.datasets.toy.questions import ToyQuestion, ask, gqa_record, vqa_records, with_referent
@@ -29,12 +29,16 @@ from compvqa.sources.progress import progress
 from compvqa.sources.registry import benchmark_class
 
 WORLD_VERSION = 3  # part of the cache key: raise it with any change to what is generated
+_checked: set[Path] = set()  # the root is asked for many times, and has thousands of files
 _COCO_FOLDERS = {"train": "train2014", "val": "val2014", "test": "val2014"}
 
 
 def toy_root(settings: ToySettings, data_set: str) -> Path:
     key = {"world": WORLD_VERSION, "format": data_set, **settings.model_dump()}
-    return build_once("toy", key, lambda folder: write_toy_world(folder, settings, data_set)).folder
+    folder = cache_folder() / "toy" / digest(key)
+    if folder not in _checked or not (folder / MANIFEST).exists():
+        _checked.add(build_once("toy", key, lambda work: write_toy_world(work, settings, data_set)).folder)
+    return folder
 
 
 def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from compvqa.evaluating import evaluate_run
 from compvqa.evaluation.benchmarks.ce import PARTS
 from compvqa.sources.datasets.toy.scenes import ToySettings
 from compvqa.sources.datasets.toy.writer import write_toy_world
+from compvqa.sources.errors import UserError
 from helpers import dump, on_root, trained
 
 
@@ -91,4 +92,6 @@ def test_a_run_finds_it_and_the_report_and_the_score_command_agree(cli, tmp_path
 
     dump(root / "hard.json", ids[17:20])  # other lists are another evaluation, and no reason to train again
     assert evaluate_run(run.path).path.parent == run.path / "evals"
-    assert trained(run.path, "vqa2_base", *on_root(root), "trainer.max_steps=6").metrics() == metrics
+    with pytest.raises(UserError, match=r"scored on other data.*benchmarks\.ce"):
+        trained(run.path, "vqa2_base", *on_root(root), "trainer.max_steps=6")
+    assert run.metrics() == metrics

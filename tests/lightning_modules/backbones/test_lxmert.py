@@ -136,7 +136,7 @@ def test_the_released_answer_list_is_the_pinned_one(samples):
 
 def test_weights_that_do_not_fit_are_refused(published, tmp_path):
     _, overrides = published(LxmertModel)
-    with pytest.raises(UserError, match=r"lacks 6 of LXMERT's tensors: answer_head"):
+    with pytest.raises(UserError, match=r"lacks answer_head.*\(6 in all\)"):
         assembled(small("gqa_lxmert", *overrides))
     published(LxmertForQuestionAnswering)
     dump(tmp_path / "answers.json", ["yes", "no"])

@@ -113,11 +113,8 @@ def test_real_pairs_are_built_and_scored_under_the_released_names(wordnet, sampl
         a, b = (list(read_gqa([side])) for side in sides)
         assert len(a) > 50
         assert all(first.text != second.text for first, second in zip(a, b, strict=True))
-        answers = dump(tmp_path / "answers.json", {question.id: question.main_answer for question in a})
-        assert (
-            json.loads(cli("score", "sps", "--truth", *sides, "--predictions", answers, answers, "--json")[1])["cons"]
-            == 100
-        )
+        answers = [dump(tmp_path / f"{side}.json", {each.id: each.main_answer for each in a}) for side in "AB"]
+        assert json.loads(cli("score", "sps", "--truth", *sides, "--predictions", *answers, "--json")[1])["cons"] == 100
     assert any("the human " in question.text for question in b)
 
 

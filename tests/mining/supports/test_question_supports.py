@@ -81,14 +81,21 @@ def test_sets_are_filtered_refilled_and_reported(three_questions):
 
 
 def test_the_source_and_the_filters_are_part_of_the_key(three_questions):
-    root = three_questions(dog=[], cat=[], bus=[])
+    root = three_questions(dog=[], cat=["Is it a kitten?"], bus=[])
     first, stricter = mined(*root), mined(*root, "mining.question_supports.filters.length_slack=0")
     three_questions(dog=["Is it a puppy?"], cat=[], bus=[])
     assert len({first.folder, stricter.folder, mined(*root).folder}) == 3
 
 
+def test_a_source_without_one_usable_paraphrase_is_refused_also_from_the_cache(three_questions):
+    root = three_questions(dog=["Is it a dog?"], cat=["cat " * 40], bus=[])
+    for _ in range(2):
+        with pytest.raises(UserError, match="No question has a usable paraphrase"):
+            mined(*root)
+
+
 def test_a_file_for_other_questions_is_refused(three_questions):
-    root = three_questions(dog=[], cat=[])
+    root = three_questions(dog=["Is it a puppy?"], cat=[])
     with pytest.raises(UserError, match=r"lacks 1 of 3 training questions \('Is it a bus\?'\)"):
         mined(*root)
     assert mined(*root, "mining.question_supports.max_missing=0.5").report["not_in_source"] == 1

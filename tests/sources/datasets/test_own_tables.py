@@ -58,7 +58,7 @@ def test_every_form_gives_the_same_questions(tmp_path, form):
 def test_columns_are_settings_and_a_cell_may_list_annotators(tmp_path):
     content = as_csv(("pic", "text", "labels", "key"), [("1.jpg", "What?", str(["a cat"] * 3 + ["dog"] * 7), "01")])
     (question,) = read(tmp_path, content, image="pic", question="text", answer="labels", id="key")
-    assert (question.id, question.targets, question.target_scores) == ("01", ["cat", "dog"], [0.9, 1])
+    assert (question.id, question.targets, question.target_scores) == ("01", ["a cat", "dog"], [0.9, 1])
 
 
 @pytest.mark.parametrize(

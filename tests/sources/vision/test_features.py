@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from compvqa.sources.errors import UserError
-from compvqa.sources.vision import store as store_module
+from compvqa.sources.vision import conversion
+from compvqa.sources.vision.conversion import build_store_part
 from compvqa.sources.vision.feature_files import read_tsv
 from compvqa.sources.vision.features import FeatureSettings, find_feature_files, open_feature_store
-from compvqa.sources.vision.store import VisualStore, build_store_part
+from compvqa.sources.vision.store import VisualStore
 from helpers import dump, regions, tsv_line
 
 IMAGES = {"n7": regions(0, 3), "012": regions(1, 5), "12": regions(2, 1)}
@@ -130,7 +131,7 @@ def test_a_store_is_a_few_files_and_is_never_held_in_memory(tmp_path):
 
 
 def test_an_interrupted_conversion_goes_on_from_its_last_commit(tmp_path, cold_cache, monkeypatch):
-    monkeypatch.setattr(store_module, "_COMMIT_EVERY", 2)
+    monkeypatch.setattr(conversion, "_COMMIT_EVERY", 2)
     (tmp_path / "f.tsv").write_text("".join(tsv_line(key, *image) for key, image in IMAGES.items()))
     starts = []
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,25 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from compvqa.config import Experiment, load_experiment
-from compvqa.configuration.keys import RUN_FORMAT_VERSION, essential
+from compvqa.configuration.keys import RUN_FORMAT_VERSION, binding
+from compvqa.lightning_modules.checkpoint_format import PREVIOUS, SECTION, read_checkpoint
+from compvqa.run.folder.files import (
+    RESULTS,
+    check_results,
+    read_config,
+    read_manifest,
+    result_checksums,
+    write_manifest,
+)
+from compvqa.run.folder.inputs import FILE, as_recorded, changed_inputs, former_names
 from compvqa.run.provenance import code_hashes, environment
-from compvqa.sources.atomic import read_json, remove_leftovers, write_json, write_text
-from compvqa.sources.cache import check_format
+from compvqa.sources.atomic import read_json, remove_leftovers, write_text
 from compvqa.sources.corpus.settings import CorpusSettings
-from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.errors import Damaged, UserError, some_of
+from compvqa.sources.progress import notice
 
-# Fingerprints guard the data wherever it lies, and a run's length is compared in steps.
-_MAY_CHANGE = ("name", "data.root", "trainer.max_steps", "trainer.max_epochs")
 _LOCK_PATIENCE_SECONDS = 10  # a killed job's loader workers take a moment to go
-_RESULTS = ("config.yaml", "metrics.json", "predictions/*", "records/*", "checkpoints/best.ckpt")
+_SET_ASIDE = ("config.yaml", "checkpoints/best.ckpt", *RESULTS)
 
 
 @dataclass(frozen=True)
@@ -42,24 +50,49 @@ class RunFolder:
         return self.checkpoints / "last.ckpt"
 
     @property
+    def has_checkpoint(self) -> bool:
+        """Whether training has saved a state to resume from, intact or not."""
+        return self.last.exists() or (self.checkpoints / PREVIOUS).exists()
+
+    def checkpoint(self, name: str) -> dict[str, Any]:
+        """Read `best`, `last` or `previous`, if it is intact and this run's own."""
+        path = self.checkpoints / f"{name}.ckpt"
+        checkpoint, own = read_checkpoint(path), self.manifest().get("id")
+        if checkpoint[SECTION].get("run", own) != own:
+            raise UserError(f"{path} was written by another run, so it cannot stand for this one. Put this run's back.")
+        return checkpoint
+
+    def resume_point(self) -> tuple[Path, dict[str, Any]] | None:
+        """The latest intact checkpoint to go on from, and its content. None for a run that has saved none."""
+        if not self.has_checkpoint:
+            return None
+        try:
+            return self.last, self.checkpoint("last")
+        except Damaged as damage:
+            with suppress(Damaged):
+                previous = self.checkpoints / PREVIOUS, self.checkpoint("previous")
+                notice(f"{damage} The run goes on from {previous[0]}.")
+                return previous
+            raise Damaged(f"{damage} The run has no intact one to go on from. Choose another run_dir.") from damage
+
+    @property
     def exists(self) -> bool:
         """Whether a run has begun here."""
         return (self.path / "run.json").exists()
 
     def manifest(self) -> dict[str, Any]:
         """`run.json`, or nothing for a new run."""
-        if not self.exists:
+        if not self.exists and not (self.has_checkpoint or (self.path / "metrics.json").exists()):
             return {}
-        manifest = read_json(self.path / "run.json")
-        check_format(manifest.get("format_version"), RUN_FORMAT_VERSION, self.path / "run.json")
-        return manifest
+        return read_manifest(self.path)
 
     def update(self, **facts: Any) -> None:
         """Add these entries to `run.json`."""
-        write_json(self.path / "run.json", {**self.manifest(), **facts})
+        write_manifest(self.path, {**self.manifest(), **facts})
 
     def experiment(self, overrides: tuple[str, ...] = ()) -> Experiment:
         """The run's own settings, with any `key=value` overrides."""
+        read_config(self.path, self.manifest())
         return load_experiment(self.path / "config.yaml", overrides)
 
     @property
@@ -74,6 +107,7 @@ class RunFolder:
 
     def metrics(self) -> dict[str, dict[str, Any]]:
         """`metrics.json`: the scores, by split or benchmark."""
+        check_results(self.path, self.manifest(), only="metrics.json")
         return read_json(self.path / "metrics.json")
 
     @contextmanager
@@ -91,12 +125,18 @@ class RunFolder:
 
     def check_settings(self, experiment: Experiment) -> None:
         """Refuse to go on under other settings or other code. Without a checkpoint, nothing binds a run."""
-        if not self.last.exists():
+        if not self.has_checkpoint:
             if self.finished:
                 raise UserError(f"{self.path} holds finished results but no last.ckpt. Choose another run_dir.")
             return
-        before, now = (essential(each.flat()) for each in (self.experiment(), experiment))
-        self._refuse_changes("settings", *({k: v for k, v in s.items() if k not in _MAY_CHANGE} for s in (before, now)))
+        before, now = (binding(each.flat()) for each in (self.experiment(), experiment))
+        if now["checkpoint.report"] == "last" and not self.finished:  # the way on, if best.ckpt is lost
+            before["checkpoint.report"] = "last"
+        self._refuse_changes("settings", before, now)
+        self.check_code(experiment)
+
+    def check_code(self, experiment: Experiment) -> None:
+        """Refuse code other than the run's, unless `allow_code_change` is set."""
         code, recorded = code_hashes(experiment.plugin_classes()), self.manifest().get("code", {})
         changed = sorted(name for name in code.keys() | recorded.keys() if code.get(name) != recorded.get(name))
         if changed and not experiment.config.allow_code_change:
@@ -107,39 +147,48 @@ class RunFolder:
 
     def check_inputs(self, fingerprints: Mapping[str, Any], steps: int, partial: bool = False) -> None:
         """Refuse to go on with other data or fewer steps. With `partial`, compare only the given fingerprints."""
-        if self.last.exists():
-            manifest = self.manifest()
-            recorded = {key: value for key, value in manifest["data"].items() if not partial or key in fingerprints}
-            # Benchmarks that join the root later play no part in training.
-            data = self.experiment().config.data
-            compared = (
-                {k: v for k, v in each.items() if _affects_training(data, k)} for each in (recorded, fingerprints)
+        if not self.has_checkpoint:
+            return
+        manifest, data = self.manifest(), self.experiment().config.data
+        recorded, now = manifest["data"], as_recorded(fingerprints, manifest)
+        # Initial weights need not be there to resume, and benchmarks that join the root later play no part in training.
+        keys = [key for key in {**recorded, **now} if _affects_training(data, key) and (key in now or not partial)]
+        keys = [key for key in keys if not key.startswith(FILE) or (key in now and key in recorded)]
+        self._refuse_changes("data", *({key: each.get(key) for key in keys} for each in (recorded, now)))
+        if steps < manifest["steps"]:
+            raise UserError(
+                f"{self.path} was planned for {manifest['steps']} steps, and these settings give {steps}. "
+                "A run can be made longer, but not shorter. Choose another run_dir."
             )
-            self._refuse_changes("data", *compared)
-            if steps < manifest["steps"]:
-                raise UserError(
-                    f"{self.path} was planned for {manifest['steps']} steps, and these settings give {steps}. "
-                    "A run can be made longer, but not shorter. Choose another run_dir."
-                )
+        if self.finished_at(steps) and (changed := [key for key in changed_inputs(now, manifest) if key != "answers"]):
+            raise UserError(
+                f"{self.path} is finished, but was scored on other data than is there now ({some_of(changed)}). "
+                f"`compvqa eval {self.path}` scores it on this data, into a folder of its own."
+            )
 
     def begin(self, experiment: Experiment, fingerprints: Mapping[str, Any], **facts: Any) -> None:
         """Record what is about to run, first setting aside the results of a run that is being extended."""
         before = self.manifest()
-        if self.finished and self.last.exists():
+        if self.finished and self.has_checkpoint:
             self._set_aside(self.path / "earlier" / f"step-{before['steps']}")
         code, history = code_hashes(experiment.plugin_classes()), before.get("earlier_code", [])
-        if self.last.exists() and before["code"] != code:
+        if self.has_checkpoint and before["code"] != code:
             history = [
                 *history,
                 {"code": before["code"], "git": before["git"], "versions": before["versions"]},
             ]
+        recorded = before["data"] if self.has_checkpoint else {}
+        started_from = {key: value for key, value in recorded.items() if key.startswith(FILE)}
         write_text(self.path / "config.yaml", experiment.to_yaml())
         self.update(
             format_version=RUN_FORMAT_VERSION,
-            id=before["id"] if self.last.exists() else uuid.uuid4().hex[:12],
+            id=before["id"] if self.has_checkpoint else uuid.uuid4().hex[:12],
             finished=False,
             **facts,
-            data=dict(fingerprints),
+            settings=binding(experiment.flat()),
+            data={**started_from, **fingerprints},
+            former_data=former_names(fingerprints),
+            results={},
             approximations=experiment.approximations(),
             axes=[axis for regulariser in experiment.regularisers for axis in regulariser.axes()],
             **environment(),
@@ -148,8 +197,13 @@ class RunFolder:
         )
         (self.path / "metrics.json").unlink(missing_ok=True)
 
+    def finish(self) -> None:
+        """Record the results' checksums. From here on they never change."""
+        self.update(finished=True, results=result_checksums(self.path))
+        (self.checkpoints / PREVIOUS).unlink(missing_ok=True)
+
     def _set_aside(self, folder: Path) -> None:
-        for path in (path for pattern in _RESULTS for path in self.path.glob(pattern)):
+        for path in (path for pattern in _SET_ASIDE for path in self.path.glob(pattern)):
             target = folder / path.relative_to(self.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             if not target.exists():
@@ -169,4 +223,6 @@ class RunFolder:
 def _affects_training(data: CorpusSettings, fingerprint: str) -> bool:
     kind, _, split = fingerprint.partition(".")
     benchmark = data.benchmark_of(split) if kind in ("questions", "features") and split != data.train else None
-    return kind != "benchmarks" and (benchmark is None or benchmark.selection is not None)
+    if kind == "answers":  # a counted list follows from the questions, and a resumed run keeps its own
+        return data.answers.file is not None
+    return kind not in ("benchmarks", "scoring") and (benchmark is None or benchmark.selection is not None)

@@ -1,0 +1,69 @@
+"""Signs in a split's results that something has gone wrong, whatever it is. A healthy run shows none."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from compvqa.evaluation.splits import score_split
+from compvqa.sources.corpus import Corpus
+
+# In percent. Healthy runs on real GQA and VQA rows stay below each.
+_MOST_OUTSIDE, _MOST_UNKNOWN, _MOST_CUT, _NEARLY_ALL = 20, 10, 20, 90
+_IMAGES_SAMPLED, _NEARLY_EQUAL = 64, 0.01
+
+
+def check_split(
+    corpus: Corpus, split: str, answers: Sequence[str], scores: Mapping[str, Any], has_answer_list: bool
+) -> Iterator[str]:
+    """Notes on one evaluated split, given the model's `answers` and its entry in `metrics.json`."""
+    if isinstance(scores["accuracy"], float):
+        yield from _against_guessing(corpus, split, scores)
+        if has_answer_list and (outside := _share_outside(corpus, split)) > _MOST_OUTSIDE:
+            yield (
+                f"{outside:.0f}% of the {split} questions have no true answer in the answer list. "
+                "Check the answers' spelling in both splits, and the settings under data.answers."
+            )
+    if (unknown := scores.get("unknown_words", 0)) > _MOST_UNKNOWN:
+        yield f"{unknown:.0f}% of the words in {split} are unknown to the tokeniser. Does it fit their language?"
+    if (cut := scores.get("cut_questions", 0)) > _MOST_CUT:
+        yield f"{cut:.0f}% of the {split} questions are cut short by the tokeniser. Shorten them, or raise max_tokens."
+    ((favourite, count),) = Counter(answers).most_common(1)
+    truths = Counter(corpus.tables[split].stream("main_answer"))
+    if len(answers) > 1 and 100 * count >= _NEARLY_ALL * len(answers) > 100 * truths[favourite] + 10 * len(answers):
+        yield f"{count} of the {len(answers)} predictions on {split} are the same, {favourite!r}."
+    if _images_are_alike(corpus, split):
+        yield f"Nearly all images of {split} have the same features, so the model cannot tell them apart."
+
+
+def _against_guessing(corpus: Corpus, split: str, scores: Mapping[str, Any]) -> Iterator[str]:
+    floor, rival = scores["blind"], "blind, the commonest training answer for a question's first words"
+    if not isinstance(floor, float):
+        table = corpus.tables[split]
+        ((answer, _),) = Counter(table.stream("main_answer")).most_common(1)
+        floor, rival = score_split(corpus, split, [answer] * len(table))["accuracy"], f"always answering {answer!r}"
+    if scores["accuracy"] <= floor:
+        yield f"The score on {split}, {scores['accuracy']:.2f}, is no better than {rival}, which gets {floor:.2f}."
+
+
+def _share_outside(corpus: Corpus, split: str) -> float:
+    places, table = corpus.answer_places(), corpus.tables[split]
+    return (
+        100 * sum(all(places.get(each) is None for each in targets) for targets in table.stream("targets")) / len(table)
+    )
+
+
+def _images_are_alike(corpus: Corpus, split: str) -> bool:
+    store, rows = corpus.store_of(split), corpus.store_rows[split]
+    rows = rows[np.unique(np.linspace(0, len(rows) - 1, _IMAGES_SAMPLED).astype(int))]
+    if len(rows) < 2:
+        return False
+    if store.width <= 3:  # the model reads the photos' files itself
+        return 100 * np.unique(store.contents(rows), return_counts=True)[1].max() >= _NEARLY_ALL * len(rows)
+    images = [store.regions(row)[0] for row in rows]
+    fewest = min(map(len, images))
+    vectors = np.stack([image[:fewest].ravel() for image in images]).astype(np.float32)
+    typical = np.sort(vectors, axis=0)[len(vectors) // 2]
+    near = np.linalg.norm(vectors - typical, axis=1) <= _NEARLY_EQUAL * np.linalg.norm(typical)
+    return bool(100 * near.mean() >= _NEARLY_ALL)

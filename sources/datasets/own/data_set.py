@@ -1,0 +1,97 @@
+"""The data set `table`: which files make up a split, and which photo each cell stands for."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from compvqa.sources.cache import Digest, digest
+from compvqa.sources.datasets.own.reader import ColumnSettings, TableReader, read_own_table
+from compvqa.sources.datasets.vqa import VqaStyle, VqaStyleSettings
+from compvqa.sources.io.hub_tables import embedded_photos, table_files
+from compvqa.sources.questions.question import Question
+from compvqa.sources.questions.same_answer import answer_key
+from compvqa.sources.questions.table import QuestionTable
+from compvqa.sources.questions.vqa_text import Rule
+from compvqa.sources.vision.photos import Photos
+
+_READING = 2  # part of the cache key: raise it with any change to how a cell is understood
+
+
+class OwnTableSettings(VqaStyleSettings):
+    columns: ColumnSettings = ColumnSettings()  # your table's column names, where they are not the usual ones
+
+
+class OwnTables(VqaStyle):
+    """Its splits are all named under `data.files`."""
+
+    settings_type = OwnTableSettings
+    scorer = "compvqa.evaluation.metrics.vqa.TableScorer"
+    command = "table"
+    names_photos_by_path = True
+    answer_key = staticmethod(answer_key)
+
+    @property
+    def scoring_rule(self) -> Rule:
+        return self.settings.vqa_rule or "table"
+
+    def read(self, paths: Sequence[Path]) -> Iterator[Question]:  # type: ignore[override]
+        return read_own_table(self.settings.columns, paths)
+
+    def default_root(self) -> Path:
+        return Path()
+
+    def named_files(self, name: str, key: str) -> list[Path]:
+        return table_files(name, self.root, key)
+
+    def open_table(self, split: str, paths: Sequence[Path]) -> QuestionTable:
+        training = split == self.data.train and split not in self.data.evaluate
+        return self._table(paths, training, self._clashes(paths, training))
+
+    def _table(self, paths: Sequence[Path], training: bool, renamed: Sequence[Mapping[str, str]] = ()) -> QuestionTable:
+        reader = TableReader(self.settings.columns, training, bool(self.data.features.files), renamed)
+        reading = Digest(digest([_READING, training, reader.has_features, renamed]))
+        return self._converted(paths, reader, columns=reader.columns.model_dump(), reading=reading)
+
+    def _clashes(self, paths: Sequence[Path], training: bool) -> list[dict[str, str]]:
+        """Tables in different folders may give one name to different photos. Those of later tables go by their path."""
+        if len({path.parent for path in paths}) < 2 or self.data.features.files:
+            return []
+        together, renamed = self.photos({"": list(paths)}, ""), []
+        for path in paths:
+            own = self.photos({"": [path]}, "")
+            found = {key: own.find(key) for key in self._table([path], training).image_ids.tolist()}
+            # A missing photo gets its whole path, or another table's of that name would stand in for it.
+            renamed.append(
+                {
+                    key: Path(os.path.relpath(photo, paths[0].parent)).as_posix()
+                    if photo
+                    else str(path.parent.absolute() / key)
+                    for key, photo in found.items()
+                    if photo != together.find(key)
+                }
+            )
+        return renamed if any(renamed) else []
+
+    def photos(self, files: Mapping[str, list[Path]], remedy: str, shared: Sequence[Path] = ()) -> Photos:
+        folders = list(dict.fromkeys([*self.photo_folders(files), *shared]))
+        first = next((path.parent for paths in files.values() for path in paths), self.root)
+        return Photos(self.root, remedy, folders, home=first)
+
+    def photo_folders(self, files: Mapping[str, list[Path]]) -> list[Path]:
+        tables = [path for paths in files.values() for path in paths]
+        embedded = (embedded_photos(path, self.settings.columns.names()["image"], keyed_by_id=False) for path in tables)
+        return [*super().photo_folders(files), *(path.parent for path in tables), *filter(None, embedded)]
+
+    def describe(self, split: str, table: QuestionTable) -> str:
+        report = table.artefact.report
+        columns = ", ".join(f"{role} from '{name}'" for role, name in report.get("columns", {}).items())
+        row = next(table.questions())
+        answers = f"the answer {row.main_answer!r}" if row.answers else "no answer"
+        answers += f", the commonest of {len(row.answers)}" * (len(row.answers) > 1)
+        lines = [
+            f"{split}: {len(table)} questions on {len(table.image_ids)} images"
+            + f", with the {columns}" * bool(columns)
+            + ".",
+            f"  The first asks {row.text!r:.200} of {row.image_id!r}, and has {answers}.",
+        ]
+        return "\n".join(lines)

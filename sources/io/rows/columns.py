@@ -1,0 +1,68 @@
+"""Finds the column that plays each role, by name or by position."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from compvqa.sources.errors import UserError, some_of
+
+Columns = Mapping[str, Sequence[str]]  # a role, and the column names that may play it, best first
+Record = tuple[str, dict[str, Any]]  # a row's place in its file, and its cells by column name
+
+HEADER_WITHIN = 50  # lines; titles and notes may come first
+
+
+class NoSuchColumn(UserError):
+    """The caller knows which option names a column, and adds that."""
+
+
+@lru_cache(maxsize=1024)
+def plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def either(names: Sequence[str]) -> str:
+    return " or ".join(f"'{name}'" for name in names[:3])
+
+
+def roles_in(header: Sequence[str], columns: Columns, place: object) -> dict[str, str]:
+    """The column of each role that has one. Names match in any case, and with or without separators."""
+    roles, plain_header = {}, list(map(plain, header))
+    for role, names in columns.items():
+        if (name := next((plain(name) for name in names if plain(name) in plain_header), None)) is not None:
+            if plain_header.count(name) > 1:
+                raise UserError(f"{place} has two columns named '{header[plain_header.index(name)]}'.")
+            roles[role] = header[plain_header.index(name)]
+    return roles
+
+
+def has_roles(header: Sequence[str], columns: Columns, required: Sequence[str], place: object) -> bool:
+    return set(required) <= roles_in(header, columns, place).keys()
+
+
+def required_roles(header: Sequence[str], columns: Columns, required: Sequence[str], place: str) -> dict[str, str]:
+    roles = roles_in(header, columns, place)
+    if missing := [role for role in required if role not in roles]:
+        raise NoSuchColumn(f"{place} has no column {either(columns[missing[0]])}. It has: {some_of(header, 20)}.")
+    return roles
+
+
+def positions_needed(columns: Columns, required: Sequence[str]) -> int:
+    """How many columns a table without a header must have; 0 unless each role is named by its position."""
+    names = [columns[role][0] for role in required]
+    return max(map(int, names)) + 1 if names and all(name.isdecimal() for name in names) else 0
+
+
+def numbered(width: int) -> list[str]:
+    return list(map(str, range(width)))
+
+
+def is_a_header(cells: Sequence[Any]) -> bool:
+    """Of the first row of a table that is read by position."""
+    return list(cells) == numbered(len(cells)) or any(plain(str(cell)) in ("question", "questionid") for cell in cells)
+
+
+def no_header(path: object, columns: Columns, required: Sequence[str], start: str) -> NoSuchColumn:
+    wanted = "; ".join(either(columns[role]) for role in required)
+    found = f"It starts with {start.strip()[:80]!r}" if start else "It is empty"
+    return NoSuchColumn(f"{path} has no header with the columns {wanted}. {found}.")

@@ -1,0 +1,193 @@
+"""Converts one source of region features into a part of the visual store."""
+
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compvqa.sources.atomic import read_json, write_json
+from compvqa.sources.cache import MANIFEST, Artefact, build_once, digest
+from compvqa.sources.errors import Damaged, UserError
+from compvqa.sources.progress import notice, progress
+
+_COMMIT = "commit.json"
+_SPOT_CHECKS = 8
+_ROUNDING = 0.01  # the relative distance up to which two arrays of features show the same
+_COMMIT_EVERY = 1000
+_BOX_SLACK = 0.05  # of the image's side; detectors overshoot the frame a little
+_FILES = ("features.bin", "boxes.bin", "index.tsv")
+
+
+@dataclass(frozen=True)
+class ImageRegions:
+    """One image as a reader found it: features [regions, width], and boxes [regions, 4] as pixel corners."""
+
+    image_id: str
+    features: np.ndarray
+    boxes: np.ndarray
+    size: tuple[float, float]  # width, height
+    place: str  # file and row, for messages
+
+
+# Yields a source's images in a fixed order, after skipping the given number.
+RegionReader = Callable[[int], Iterator[ImageRegions]]
+
+
+def build_store_part(
+    source: str, key: dict[str, Any], read: RegionReader, dtype: str, wait: bool = True, files: Sequence[Path] = ()
+) -> Artefact:
+    """Convert one source, streaming. An interrupted conversion goes on from its last commit.
+
+    Args:
+        files: for a source of one file per image, those files.
+    """
+    build, is_current = partial(_convert, source, read, dtype), partial(_was_made_from, files, read)
+    key = {**key, "dtype": dtype}
+    return build_once("features", key, build, resumable=True, wait=wait, is_whole=_is_whole, is_current=is_current)
+
+
+def read_index(folder: Path) -> list[list[str]]:
+    """Each image's id, number of regions and content hash."""
+    return [line.split("\t") for line in (folder / "index.tsv").read_text("utf-8").split("\n")[:-1]]
+
+
+def are_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    first, second = first.astype(np.float32), second.astype(np.float32)
+    return first.shape == second.shape and bool(np.linalg.norm(first - second) <= _ROUNDING * np.linalg.norm(first))
+
+
+def _content(features: np.ndarray) -> str:
+    return blake2b(features.tobytes(), digest_size=8).hexdigest()
+
+
+def _stored(part: Artefact) -> Callable[[int], np.ndarray]:
+    features = np.memmap(part.folder / _FILES[0], part.key["dtype"], "r").reshape(-1, part.report["width"])
+    offsets = part.array("offsets")
+    return lambda row: features[offsets[row] : offsets[row + 1]]
+
+
+def _is_whole(part: Artefact) -> bool:
+    """By the hash of each image that the index has always held."""
+    with suppress(OSError, ValueError):
+        stored, index = _stored(part), read_index(part.folder)
+        return (
+            [entry[0] for entry in index] == part.array("image_ids").tolist()
+            and (part.folder / _FILES[1]).stat().st_size == 16 * part.array("offsets")[-1]
+            and all(
+                _content(stored(row)) == entry[-1] for row, entry in enumerate(progress(index, "checking features"))
+            )
+        )
+    return False
+
+
+def _was_made_from(files: Sequence[Path], read: RegionReader, part: Artefact) -> bool:
+    """For a part that was keyed by names and sizes: no file is newer than it, and a few give the same features."""
+    written = (part.folder / MANIFEST).stat().st_mtime
+    if len(files) != part.report["images"] or any(path.stat().st_mtime > written for path in files):
+        return False
+    stored, rows = _stored(part), set(np.linspace(0, len(files) - 1, _SPOT_CHECKS).astype(int).tolist())
+    return all(are_alike(stored(row), next(read(row)).features) for row in rows)
+
+
+def _committed(folder: Path) -> dict[str, Any]:
+    """Cut the files back to the last commit, or to nothing if they no longer hold what was committed."""
+    fresh = {"read": 0, "width": None, "sizes": [0, 0, 0], "crcs": [0, 0, 0]}
+    if (folder / _COMMIT).exists():
+        with suppress(Damaged, OSError, KeyError):
+            state = read_json(folder / _COMMIT)
+            checksum = state.pop("checksum", None)
+            if checksum == (digest(state) if "crcs" in state else None):  # earlier releases recorded neither
+                crcs = [_cut_to(folder / name, size) for name, size in zip(_FILES, state["sizes"], strict=True)]
+                if state.setdefault("crcs", crcs) == crcs:
+                    return state
+        notice(f"The interrupted conversion in {folder} is damaged, and starts again.")
+        (folder / _COMMIT).unlink()
+    for name in _FILES:
+        (folder / name).write_bytes(b"")
+    return fresh
+
+
+def _cut_to(path: Path, size: int) -> int:
+    """Returns the CRC of what is left."""
+    if path.stat().st_size < size:
+        raise Damaged(f"{path} is cut short.")
+    os.truncate(path, size)
+    crc = 0
+    with path.open("rb") as file, progress(None, f"checking {path.name}", total=size, unit="B", unit_scale=True) as bar:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+            bar.update(len(block))
+    return crc
+
+
+def _convert(source: str, read: RegionReader, dtype: str, folder: Path) -> dict[str, Any]:
+    state = _committed(folder)
+    contents = {image_id: content for image_id, _, content in read_index(folder)}
+    images = progress(read(state["read"]), f"converting {source}", unit=" images", initial=state["read"])
+    with (
+        (folder / _FILES[0]).open("ab") as features_file,
+        (folder / _FILES[1]).open("ab") as boxes_file,
+        (folder / _FILES[2]).open("ab") as index_file,
+    ):
+        files = (features_file, boxes_file, index_file)
+        for image in images:
+            state["read"] += 1
+            state["width"] = state["width"] or image.features.shape[1]
+            features, boxes = _checked_features(image, state["width"], dtype), _scaled_boxes(image)
+            content = _content(features)
+            if image.image_id not in contents:
+                contents[image.image_id] = content
+                entry = f"{image.image_id}\t{len(boxes)}\t{content}\n".encode()
+                for number, block in enumerate((features.tobytes(), boxes.tobytes(), entry)):
+                    files[number].write(block)
+                    state["crcs"][number] = zlib.crc32(block, state["crcs"][number])
+            elif contents[image.image_id] != content:
+                raise UserError(f"{image.place}: image {image.image_id} occurs twice, with other features.")
+            if state["read"] % _COMMIT_EVERY == 0:
+                for file in files:
+                    file.flush()
+                    os.fsync(file.fileno())
+                state["sizes"] = [file.tell() for file in files]
+                write_json(folder / _COMMIT, {**state, "checksum": digest(state)})
+    if not contents:
+        raise UserError(f"{source} holds no images.")
+    np.save(folder / "image_ids.npy", np.array(list(contents)))
+    np.save(folder / "offsets.npy", np.cumsum([0] + [int(count) for _, count, _ in read_index(folder)]))
+    return {"source": source, "images": len(contents), "width": state["width"]}
+
+
+def _checked_features(image: ImageRegions, width: int, dtype: str) -> np.ndarray:
+    if not len(image.features):
+        raise UserError(f"{image.place}: image {image.image_id} has no regions.")
+    if image.features.shape[1] != width:
+        raise UserError(f"{image.place}: features are {image.features.shape[1]} wide, earlier ones {width}.")
+    with np.errstate(over="ignore"):
+        features = image.features.astype(dtype)
+    if not np.isfinite(features).all():
+        raise UserError(f"{image.place}: image {image.image_id} has NaN or infinite features in {dtype}.")
+    return features
+
+
+def _scaled_boxes(image: ImageRegions) -> np.ndarray:
+    """Pixel corners to corners in 0..1, refusing what would silently give the model wrong positions."""
+    width, height = image.size
+    where = f"{image.place}: image {image.image_id} ({width:g} x {height:g})"
+    if image.boxes.shape != (len(image.features), 4):
+        raise UserError(f"{where} has {len(image.features)} regions, but boxes of shape {image.boxes.shape}.")
+    if min(width, height) <= 0 or not np.isfinite(image.boxes).all():
+        raise UserError(f"{where} has an empty size or boxes that are not numbers.")
+    boxes = image.boxes.astype(np.float32) / np.array([width, height, width, height], np.float32)
+    if (boxes[:, 2:] < boxes[:, :2]).any():
+        raise UserError(f"{where} has a box that ends before it starts. Boxes must be x1, y1, x2, y2.")
+    if boxes.min() < -_BOX_SLACK or boxes.max() > 1 + _BOX_SLACK:
+        raise UserError(f"{where} has boxes outside the frame. Are width and height swapped?")
+    if image.boxes.max() <= 1 and max(width, height) > 2:
+        raise UserError(f"{where} has boxes that are all zero or already scaled. They must be in pixels.")
+    return boxes.clip(0, 1)
