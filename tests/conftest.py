@@ -73,3 +73,13 @@ def toy_copy(tmp_path):
 
     write_toy_world(tmp_path / "root", ToySettings(train_images=20, evaluation_images=5), "gqa")
     return tmp_path / "root"
+
+
+@pytest.fixture
+def cards(tmp_path, monkeypatch):
+    """Works in a folder with the tables, photos and features of `cards.py`."""
+    from cards import write_cards
+
+    write_cards(tmp_path / "cards")
+    monkeypatch.chdir(tmp_path / "cards")
+    return tmp_path / "cards"

@@ -97,3 +97,22 @@ def test_after_download_only_training_needs_no_network(cli, toy_copy, tmp_path):
     command = [sys.executable, "-c", script, "train", "gqa_lxmert_sups", *real, f"run_dir={tmp_path}/run"]
     done = subprocess.run(command, env={**os.environ, "HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("trainer.devices=[0]", "lists GPUs"),
+        ("trainer.devices=0", "number of devices"),
+        ("trainer.precision=transformer-engine", "do not fit this machine"),
+        ("optimiser.betas=[1,2]", "optimiser.betas"),
+        ("data.files.val=[]", "val names no file"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_named(tmp_path, setting, cause):
+    with pytest.raises(UserError, match=cause):
+        trained(tmp_path, "gqa_lxmert", TWO_STEPS, setting)
+
+
+def test_all_devices_of_a_cpu_are_one(tmp_path):
+    assert trained(tmp_path, "gqa_lxmert", TWO_STEPS, "trainer.devices=-1").finished

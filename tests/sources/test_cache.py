@@ -1,10 +1,12 @@
+import hashlib
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from compvqa.sources.atomic import atomic_file, read_json, write_json
-from compvqa.sources.cache import build_once
+from compvqa.sources.cache import build_once, hashes
 from compvqa.sources.errors import UserError
 from compvqa.sources.shards import run_shards
 
@@ -64,3 +66,44 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(ZeroDivisionError), atomic_file(tmp_path / "out" / "f.json") as file:
         file.write(b"%d" % (1 / 0))
     assert [read_json(path) for path in (tmp_path / "out").iterdir()] == ["old"]
+
+
+def test_many_files_are_read_once_and_again_when_they_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(hashes, "_SETTLED_NANOSECONDS", 0)
+    paths, read, original = [tmp_path / "photos" / f"{number}.bin" for number in range(3)], [], hashes._read_all
+    monkeypatch.setattr(hashes, "_read_all", lambda names: read.extend(names) or original(names))
+    for path in paths:
+        write_json(path, "one")
+    time.sleep(0.02)  # the file system's clock is coarse
+    assert hashes.file_hashes(paths) == hashes.file_hashes(paths) == [hashlib.sha256(b'"one"\n').hexdigest()] * 3
+    times = paths[1].stat()
+    paths[1].write_text('"two"\n')
+    os.utime(paths[1], ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert len(set(hashes.file_hashes(paths))) == 2
+    assert read == list(map(str, [*paths, paths[1]]))
+
+
+def test_a_large_file_is_not_read_at_every_open_but_a_change_is_seen(monkeypatch):
+    monkeypatch.setattr(hashes, "_REMEMBER_ABOVE", 0)
+    builds = []
+
+    def opened():
+        return build_once("thing", {}, lambda folder: {"size": builds.append(0) or (folder / "big").write_text("one")})
+
+    big = opened().folder / "big"
+    with monkeypatch.context() as patch:
+        patch.setattr(hashes, "progress", None)  # reading would fail
+        opened()
+    time.sleep(0.02)
+    big.write_text("two")
+    assert ((opened().folder / "big").read_text(), len(builds)) == ("one", 2)
+
+
+def test_only_a_damaged_shard_is_written_again():
+    written = []
+
+    def shards():
+        return run_shards("job", {}, 3, ".txt", lambda index, file: written.append(index) or file.write(b"whole"))
+
+    shards()[1].write_text("wh0le")
+    assert ([path.read_text() for path in shards()], written) == (["whole"] * 3, [0, 1, 2, 1])

@@ -1,18 +1,21 @@
 import json
+import os
 
 import pytest
 import torch
 from lightning import Callback
 from transformers import LxmertConfig, LxmertForPreTraining, LxmertForQuestionAnswering, LxmertModel
 
+from cards import notes
 from compvqa.config import load_experiment
 from compvqa.datamodules import Loader
+from compvqa.evaluating import evaluate_initial_weights
 from compvqa.lightning_modules.backbones.common.answer_heads import matching_rows
 from compvqa.preparation import checked_corpus, initial_backbone
 from compvqa.sources.datasets.toy.lexicon import vocabulary
 from compvqa.sources.errors import UserError
 from compvqa.sources.questions.answers import read_answer_list
-from helpers import SMALL, assembled, dump, gradients, small, trained
+from helpers import SMALL, assembled, dump, gradients, on_root, small, trained
 
 LAYERS = ["backbone.size.l_layers=2", "backbone.size.r_layers=2", "backbone.size.x_layers=3"]
 PUBLISHED_ANSWERS = ["zebra", "yes", "2", "red", "no", "dog"]
@@ -162,3 +165,70 @@ def test_dropout_is_on_in_every_step_and_seen_splits_are_flagged(published, tmp_
     metrics = trained(tmp_path / "run", "gqa_lxmert", *settings, callbacks=[Watch()]).metrics()
     assert modes == [True] * 12
     assert ["inflated" in str(metrics[split]["notes"]) for split in ("val", "testdev")] == [True, False]
+
+
+def test_a_config_with_a_layer_too_few_or_a_cut_file_is_refused(published, tmp_path):
+    _, overrides = published(LxmertForQuestionAnswering)
+    config = tmp_path / "model/config.json"
+    dump(config, json.loads(config.read_text()) | {"x_layers": 1})
+    with pytest.raises(UserError, match=r"has the unexpected lxmert\.encoder\.x_layers\.1"):
+        assembled(small("gqa_lxmert", *overrides))
+    os.truncate(tmp_path / "model/model.safetensors", 5000)
+    with pytest.raises(UserError, match="are damaged"):
+        assembled(small("gqa_lxmert", *overrides))
+
+
+def test_an_answer_that_the_head_lacks_never_wins_and_a_random_head_is_named(published, tmp_path):
+    source, overrides = published(LxmertForQuestionAnswering)
+    source.answer_head.logit_fc[3].bias.data -= 20  # as after training, most logits are far below 0
+    source.save_pretrained(tmp_path / "model")
+    runs = [
+        evaluate_initial_weights(
+            small(
+                "gqa_lxmert",
+                *overrides,
+                f"data.answers.file={dump(tmp_path / 'list.json', answers)}",
+                *more,
+                f"run_dir={tmp_path}/{number}",
+            )
+        )
+        for number, (answers, *more) in enumerate(
+            [
+                [PUBLISHED_ANSWERS],
+                [[*PUBLISHED_ANSWERS, "new"]],
+                [PUBLISHED_ANSWERS, "backbone.pretrained.answers=null"],
+            ]
+        )
+    ]
+    assert len({(run.path / "predictions/val.json").read_text() for run in runs[:2]}) == 1
+    assert "1 of the 7 answers have no pre-trained output" in notes(runs[1])
+    assert "The answer layer is random" in notes(runs[2])
+    assert "no better than blind" in notes(runs[0])
+
+
+def test_weights_are_known_by_their_content(published, tmp_path, cli):
+    settings = [*published(LxmertForQuestionAnswering)[1], "trainer.max_steps=1"]
+    first = trained(tmp_path / "first", "gqa_lxmert", *settings)
+    fixed = [
+        evaluate_initial_weights(small("gqa_lxmert", *settings, f"seed={n}", f"run_dir={tmp_path}/{n}")).path
+        for n in (0, 1)
+    ]
+    table = cli("compare", *fixed)[1]
+    assert ("(n=2)" in table, "so it is one run" in table) == (False, True)
+    published(LxmertForQuestionAnswering)
+    with pytest.raises(UserError, match=r"file\.pretrained\.weights"):
+        trained(first.path, "gqa_lxmert", *settings)
+    second = trained(tmp_path / "second", "gqa_lxmert", *settings, "seed=1")
+    table = cli("compare", first.path, second.path)[1]
+    assert ("(n=2)" in table, "(pretrained.weights: " in table) == (False, True)
+
+
+def test_a_seen_split_is_flagged_under_any_name(published, toy_copy, tmp_path):
+    dump(
+        toy_copy / "some.json",
+        dict(list(json.loads((toy_copy / "val_balanced_questions.json").read_text()).items())[:9]),
+    )
+    settings = [*published(LxmertForPreTraining)[1], *on_root(toy_copy), "backbone.pretrained.seen=[gqa/val]"]
+    splits = ["data.files={mine: some.json, other: testdev_balanced_questions.json}", "data.evaluate=[mine,other]"]
+    run = evaluate_initial_weights(small("gqa_lxmert", *settings, *splits, f"run_dir={tmp_path}/run"))
+    assert ["trained on val questions" in notes(run, split) for split in ("mine", "other")] == [True, False]

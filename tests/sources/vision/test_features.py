@@ -2,11 +2,13 @@ import base64
 import gzip
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
+from cards import zero_a_block
 from compvqa.sources.errors import UserError
 from compvqa.sources.vision import conversion
 from compvqa.sources.vision.conversion import build_store_part
@@ -157,3 +159,21 @@ def test_real_features_arrive_unchanged(samples):
     assert stored_features.tobytes() == base64.b64decode(features)
     pixels = np.frombuffer(base64.b64decode(boxes), "f4").reshape(36, 4)
     np.testing.assert_allclose(stored_boxes * ([int(width), int(height)] * 2), pixels, atol=0.01)
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: zero_a_block(path, length=4)])
+@pytest.mark.parametrize("name", ["features.bin", "boxes.bin", "index.tsv", "commit.json"])
+def test_a_damaged_conversion_starts_again(tmp_path, monkeypatch, cold_cache, name, harm):
+    monkeypatch.setattr(conversion, "_COMMIT_EVERY", 2)
+    images = [conversion.ImageRegions(key, *image, (200, 100), key) for key, image in IMAGES.items()]
+
+    def interrupted(skip):
+        yield from images[:2]
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        build_store_part("f.tsv", {}, interrupted, "float32")
+    harm(next(cold_cache.glob(f"features/*.partial/{name}")))
+    assert_holds_images(
+        VisualStore([build_store_part("f.tsv", {}, lambda skip: images[skip:], "float32")], "test", "RGB")
+    )

@@ -48,3 +48,9 @@ def test_photos_are_found_by_id_and_missing_ones_named(tmp_path):
     assert [path.parent.name for path in photos.paths(["n5", "42"], "a test")] == ["images", "val2014"]
     with pytest.raises(UserError, match=r"lacks 1 of 2 \(n6\)\. Fetch them"):
         photos.paths(["n5", "n6"], "a test")
+
+
+@pytest.mark.parametrize(("top", "kind"), [(255, "u2"), (1023, "u2"), (4095, "u2"), (65535, "u2"), (1, "f4")])
+def test_deep_grey_keeps_its_contrast_whatever_its_range(tmp_path, top, kind):
+    Image.fromarray(np.array([[0, top / 2, top]]).astype(kind)).save(tmp_path / "scan.tif")
+    np.testing.assert_allclose(np.asarray(load_photo(tmp_path / "scan.tif"))[0, :, 0], [0, 128, 255], atol=1)

@@ -1,0 +1,68 @@
+"""Every outside model goes through one loader, which refuses weights that do not fit."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from compvqa.lightning_modules.backbones.zero_shot import ZeroShot, ZeroShotSettings
+from compvqa.mining.encoders.feature_extraction import load_extractor
+from compvqa.mining.encoders.image_encoders import ImageEncoderSettings, ImageVectors
+from compvqa.mining.encoders.text_encoders import TextEncoderSettings, TextVectors
+from compvqa.mining.supports.translation import Translator, TranslatorSettings
+from compvqa.sources.errors import UserError
+from compvqa.sources.vision.features import ExtractorSettings
+
+SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+SEEING = {**SIZES, "image_size": 32, "patch_size": 16}
+
+
+def translator(engine):
+    return (
+        lambda: transformers.T5ForConditionalGeneration(
+            transformers.T5Config(d_model=8, d_ff=8, num_layers=1, num_heads=1, decoder_start_token_id=0)
+        ),
+        lambda name: Translator(TranslatorSettings(model=name, prompt="{text}", engine=engine)).loaded,
+    )
+
+
+USES = {
+    "translator": translator("transformers"),
+    "converted translator": translator("ctranslate2"),
+    "text encoder": (
+        lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)),
+        lambda name: TextVectors(TextEncoderSettings(model=name), "key").fetch(),
+    ),
+    "image encoder": (
+        lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**SEEING)),
+        lambda name: ImageVectors(ImageEncoderSettings(library="transformers", model=name), "key").fetch(),
+    ),
+    "detector": (
+        lambda: transformers.YolosForObjectDetection(transformers.YolosConfig(**SEEING | {"image_size": [32, 32]})),
+        lambda name: load_extractor(ExtractorSettings(library="transformers", model=name), "cpu"),
+    ),
+    "zero-shot model": (
+        lambda: transformers.BlipForConditionalGeneration(
+            transformers.BlipConfig(text_config=SIZES, vision_config=SEEING)
+        ),
+        lambda name: ZeroShot(ZeroShotSettings(model=name)).loaded,
+    ),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [(None, "it lacks"), (lambda tensor: tensor * torch.nan, "are NaN"), (lambda tensor: tensor[1:], "other shapes")],
+)
+def test_weights_that_do_not_fit_are_refused(tmp_path, monkeypatch, use, harm, message):
+    build, load = USES[use]
+    build().save_pretrained(tmp_path)
+    for loader in ("AutoTokenizer", "AutoImageProcessor", "AutoProcessor"):
+        monkeypatch.setattr(getattr(transformers, loader), "from_pretrained", lambda *names, **options: None)
+    tensors = load_file(tmp_path / "model.safetensors")
+    name = next(name for name, tensor in tensors.items() if ".0." in name and tensor.ndim == 2)
+    tensor = tensors.pop(name)
+    save_file(tensors | ({name: harm(tensor)} if harm else {}), tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match=message):
+        load(str(tmp_path))
