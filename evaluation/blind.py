@@ -34,7 +34,9 @@ def learn_guesses(table: QuestionTable, rows: np.ndarray | None, key: Callable[[
             for each in {words, _ANY}:
                 counts[each][key(answer)] += count
     # A tie goes to the answer that is commoner overall, so that the rows' order plays no part.
-    best = {words: min(each, key=lambda name: (-each[name], -counts[_ANY][name], name)) for words, each in counts.items()}
+    best = {
+        words: min(each, key=lambda name: (-each[name], -counts[_ANY][name], name)) for words, each in counts.items()
+    }
     guesses = {words: commonest(spellings[name]) for words, name in best.items()}
     return {words: guess for words, guess in guesses.items() if words == _ANY or guess != guesses[_ANY]}
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from compvqa.sources.io.limits import MAX_LINE_BYTES, NestingGuard, check_nestin
 
 _SNIFF_BYTES = _BLOCK_BYTES = 1 << 20  # the parser reads a long string again with every block
 _FIELDS = ("question", "sent", "prediction", "answer", "answers", "question_id", "doc_id", "conversations")
-_WRAPPER_KEYS, _VALUES_BEFORE_A_LIST = 64, 2_000_000
+_WRAPPER_KEYS, _EVENTS_SEARCHED = 64, 5_000_000
 
 
 def json_records(path: Path, *, within: tuple[str, ...] = ()) -> Iterator[tuple[str | None, Any]]:
@@ -49,16 +50,16 @@ def wrapped_lists(path: Path) -> list[str]:
     """The keys under which a JSON object holds a list of objects. One with very many keys wraps nothing."""
     if _layout(path) != "object":
         return []
-    found, key, keys, opened, loose = list[str](), "", 0, False, 0
+    found, key, keys, opened = list[str](), "", 0, False
     with open_utf8(path) as stream, _explained(path, lambda: 0):
-        for prefix, event, value in ijson.parse(NestingGuard(stream, path, 2), buf_size=_BLOCK_BYTES, use_float=True):
+        events = ijson.parse(NestingGuard(stream, path, 2), buf_size=_BLOCK_BYTES, use_float=True)
+        for prefix, event, value in islice(events, _EVENTS_SEARCHED):
             if event == "map_key" and not prefix:
                 keys, key = keys + 1, value
             elif opened and event == "start_map":
                 found.append(key)
-            loose += not found
-            if keys > _WRAPPER_KEYS or loose > _VALUES_BEFORE_A_LIST:
-                return found * (keys <= _WRAPPER_KEYS)
+            if keys > _WRAPPER_KEYS:
+                return []
             opened = event == "start_array" and prefix == key
     return found
 

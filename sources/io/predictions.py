@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.json_records import is_json_object, json_records, wrapped_lists
 from compvqa.sources.io.rows import file_kind, table_records
 from compvqa.sources.io.rows.cells import cell_text, id_text
-from compvqa.sources.io.rows.columns import NoSuchColumn, plain, roles_in
+from compvqa.sources.io.rows.columns import NoSuchColumn, Record, plain, required_roles, roles_in
 from compvqa.sources.io.rows.pairing import Row, is_the_truth, pair_by_image, pair_by_position
 from compvqa.sources.questions.question import Question
 
@@ -21,6 +22,7 @@ _LIKELY = ("result", "text", "response", "output")
 _DOUBTFUL = "answer"  # the prediction in VQA's format, and the truth in other tools'
 _ASKED, _TRUTHS = ("question", "query", "prompt", "input"), ("target", "answer")
 _NO_ANSWERS = ("score", "confidence", "probability", "logprob", *_IDS, *_POSITIONS, *_IMAGES)
+_SAMPLE, _MOST_WITHOUT_IDS = 1000, 1_000_000  # rows
 
 Truth = Callable[[], Iterable[Question]]
 
@@ -49,25 +51,27 @@ class PredictionFile:
     def read(self) -> dict[str, str]:
         """Question id to answer."""
         try:
-            records = list(self._records())
+            records = self._records()
+            head = list(islice(records, _SAMPLE))
+            if not head:
+                raise UserError(f"{self.path} holds no predictions. Is it another split's file, or an empty one?")
+            header = list(dict.fromkeys(name for _, record in head for name in record))
+            keyed = self._with_ids(chain(head, records), header)
+            sample = list(islice(keyed, _SAMPLE))
+            column, predictions = self._prediction_column({key: record for key, _, record in sample}, header), {}
+            for key, place, record in chain(sample, keyed):
+                if key in predictions:
+                    raise UserError(f"{place}: question {key} is predicted twice. Keep one prediction.")
+                predictions[key] = _answer(_cell(record, column, place), place, column)
         except NoSuchColumn as error:
             raise UserError(f"{error} Name the columns with --id-column and --prediction-column.") from error
-        if not records:
-            raise UserError(f"{self.path} holds no predictions. Is it another split's file, or an empty one?")
-        header = list(dict.fromkeys(name for _, record in records for name in record))
-        ids = self._ids(records, header)
-        column, predictions = self._prediction_column(records, header, ids), {}
-        for (place, record), key in zip(records, ids, strict=True):
-            if key in predictions:
-                raise UserError(f"{place}: question {key} is predicted twice. Keep one prediction.")
-            predictions[key] = _answer(_cell(record, column, place), place, column)
         return predictions
 
     @cached_property
     def questions(self) -> list[Question]:
         return list(self.truth()) if self.truth else []
 
-    def _records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _records(self) -> Iterator[Record]:
         columns = {
             "id": (self.id_column,) if self.id_column else (*_IDS, *_POSITIONS, *_IMAGES),
             "prediction": (self.prediction_column,) if self.prediction_column else (*_CERTAIN, _DOUBTFUL, *_LIKELY),
@@ -88,14 +92,15 @@ class PredictionFile:
     def _column(self, header: Sequence[str], names: Sequence[str]) -> str | None:
         return roles_in(header, {"": names}, self.path).get("")
 
-    def _ids(self, records: list[tuple[str, dict[str, Any]]], header: Sequence[str]) -> list[str]:
+    def _with_ids(self, records: Iterable[Record], header: Sequence[str]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+        """Each record after its question's id and its place."""
         names = (self.id_column,) if self.id_column else (*_IDS, *_POSITIONS, *_IMAGES)
         if (column := self._column(header, names)) is None:
-            raise UserError(f"{self.path} has no column '{names[0]}', but {some_of(header, 20)}. Use --id-column.")
-        keys = [id_text(_cell(record, column, place), place, column) for place, record in records]
+            raise UserError(f"{self.path} has no column '{names[0]}'. It has: {some_of(header, 20)}. Use --id-column.")
+        keyed = ((id_text(_cell(record, column, place), place, column), place, record) for place, record in records)
         by_image = plain(column) in map(plain, _IMAGES)
         if not by_image and plain(column) not in map(plain, _POSITIONS):
-            return keys
+            return keyed
         if self.truth is None:
             raise UserError(f"{self.path} has '{column}', but no question id. Name one with --id-column.")
         asked, truths = self._column(header, _ASKED), self._column(header, _TRUTHS)
@@ -103,19 +108,20 @@ class PredictionFile:
             header, (self.prediction_column,) if self.prediction_column else (*_CERTAIN, _DOUBTFUL)
         ):
             truths = None
-        rows = [
-            Row(place, key, record.get(asked or ""), record.get(truths or ""))
-            for (place, record), key in zip(records, keys, strict=True)
-        ]
-        return (
+        found = list(islice(keyed, _MOST_WITHOUT_IDS + 1))
+        if len(found) > _MOST_WITHOUT_IDS:
+            raise UserError(f"{self.path} has more than {_MOST_WITHOUT_IDS:,} rows, and no question ids.")
+        rows = [Row(place, key, record.get(asked or ""), record.get(truths or "")) for key, place, record in found]
+        ids = (
             pair_by_image(rows, self.questions)
             if by_image
             else pair_by_position(rows, self.questions, column, bool(self.id_column))
         )
+        return ((key, place, record) for key, (_, place, record) in zip(ids, found, strict=True))
 
-    def _prediction_column(
-        self, records: list[tuple[str, dict[str, Any]]], header: Sequence[str], ids: list[str]
-    ) -> str:
+    def _prediction_column(self, sample: Mapping[str, dict[str, Any]], header: Sequence[str]) -> str:
+        """`sample` holds the first records, by question id."""
+
         def those_of(names: Sequence[str]) -> list[str]:
             return [column for name in names if (column := self._column(header, [name]))]
 
@@ -133,12 +139,10 @@ class PredictionFile:
             return doubtful
         if self.truth is None:
             return self._only([doubtful, *likely], header)
-        if not is_the_truth(
-            {key: record.get(doubtful) for key, (_, record) in zip(ids, records, strict=True)}, self.questions
-        ):
+        if not is_the_truth({key: record.get(doubtful) for key, record in sample.items()}, self.questions):
             self.notes += [f"The predictions are taken from '{doubtful}', and not from '{name}'." for name in likely]
             return doubtful
-        answers = [name for name in likely if not str(records[0][1].get(name)).rstrip().endswith("?")]
+        answers = [name for name in likely if not str(next(iter(sample.values())).get(name)).rstrip().endswith("?")]
         if len(answers) != 1:
             raise UserError(
                 f"The column '{doubtful}' of {self.path} holds the true answers. Are truth and predictions swapped? "
@@ -163,8 +167,8 @@ def _maps_ids_to_answers(path: Path) -> bool:
 
 
 def _cell(record: dict[str, Any], column: str, place: str) -> Any:
-    if column not in record:
-        raise UserError(f"{place} has no column '{column}'. It has: {some_of(record, 20)}.")
+    if column not in record:  # files that were joined may spell it in two ways
+        column = required_roles(list(record), {column: [column]}, [column], place)[column]
     return record[column]
 
 
