@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
 
 import numpy as np
 
@@ -22,13 +23,14 @@ def learn_guesses(table: QuestionTable, rows: np.ndarray | None, key: Callable[[
         rows: those whose answers may be read; None for all.
         key: what two answers share if they are the same.
     """
-    columns = (
-        table.column(name) if rows is None else table.column(name).take(rows) for name in ("text", "main_answer")
+    pairs: Iterable[tuple[str, str]] = zip(
+        map(first_words, table.stream("text")), table.stream("main_answer"), strict=True
     )
-    texts, answers = ((value for chunk in column.chunks for value in chunk.to_pylist()) for column in columns)
+    if rows is not None:
+        pairs = compress(pairs, np.isin(np.arange(len(table)), rows))
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for (words, answer), count in Counter(zip(map(first_words, texts), answers, strict=True)).items():
+    for (words, answer), count in Counter(pairs).items():
         if answer is not None:
             spellings[key(answer)][answer] += count
             for each in {words, _ANY}:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -47,7 +48,8 @@ class Fitting:
         self._experiment, self._run, self._prepared = experiment, run, prepared
         config, corpus = experiment.config, on_local_disk(prepared.corpus)
         point = run.resume_point()
-        self._start, last = (point[0], point[1]) if point else (None, None)
+        self._start: Path | None = point[0] if point else None
+        last = point[1] if point else None
         if last and experiment.reported_checkpoint == "best" and last["callbacks"]["Checkpoints"]["best"] is not None:
             _check_best(run)
         self._position: int = last["global_step"] if last else 0

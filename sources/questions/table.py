@@ -30,7 +30,7 @@ _ARROW_TYPES: dict[Any, pa.DataType] = {
 }
 SCHEMA = pa.schema([(field.name, _ARROW_TYPES[field.type]) for field in fields(Question)])
 _ROWS_PER_CHUNK = 10_000
-_NOT_WORDING = str.maketrans("", "", " \t\r\n,.?!\u3002")
+_NOT_WORDING, _WIDE_STOP = b" \t\r\n,.?!", "\u3002".encode()
 
 # A reader may have a `report`, which is complete once it has read everything, and is kept with the table.
 Reader = Callable[[Sequence[Path]], Iterable[Question]]
@@ -89,9 +89,11 @@ class QuestionTable:
 
     def wording_hashes(self) -> np.ndarray:
         """[rows] uint64: equal for texts that differ only in case, spaces, commas and closing marks."""
-        texts, text_of_row = self.distinct_texts()
-        wordings = (unicodedata.normalize("NFKC", text).casefold().translate(_NOT_WORDING) for text in texts)
-        return np.array([xxh3_64_intdigest(wording.encode()) for wording in wordings], np.uint64)[text_of_row]
+        wordings = (unicodedata.normalize("NFKC", text).casefold().encode() for text in self.stream("text"))
+        hashes = (
+            xxh3_64_intdigest(wording.translate(None, _NOT_WORDING).removesuffix(_WIDE_STOP)) for wording in wordings
+        )
+        return np.fromiter(hashes, np.uint64, len(self))
 
 
 def build_table(paths: Sequence[Path], read: Reader, **options: Any) -> QuestionTable:

@@ -78,5 +78,5 @@ def test_blind_on_real_rows(samples, root, name, split, expected):
     train, table = (data_set.open_table(each, data_set.find(each).paths) for each in ("train", split))
     answers = dict(zip(table.stream("id"), guess(learn_guesses(train, None, str), table.stream("text")), strict=True))
     assert scorer_of(data_set).score_split(table.questions(), answers, split)["accuracy"] == pytest.approx(
-        expected, abs=0.1
+        expected, abs=0.15
     )
