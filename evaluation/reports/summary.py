@@ -39,7 +39,7 @@ def describe_metrics(
             summaries += lines
             plain = {entry: scores for entry, scores in plain.items() if entry not in entries}
     scorers = [scorer_class(data_set_class(data_set))] if data_set else built_in_scorers()
-    figures = ["accuracy", *(name for kind in (*scorers, *kinds) for name in kind.figures), "blind", "count"]
+    figures = ["accuracy", *(name for kind in (*scorers, *kinds) for name in kind.figures), "count", "blind"]
     columns = [name for name in dict.fromkeys(figures) if any(name in scores for scores in plain.values())]
     rows = [[split, *(scores.get(name, "") for name in columns)] for split, scores in plain.items()]
     recalls = [
