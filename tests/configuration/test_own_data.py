@@ -53,7 +53,7 @@ def test_the_pages_commands_train_report_and_score_alike(cli, commands):
     run = RunFolder(Path("runs/cards"))
     val, negation = (run.metrics()[entry] for entry in ("val", "negation"))
     assert 0 < negation["both"] < negation["accuracy"] < val["accuracy"]
-    assert re.search(rf"negation +{negation['accuracy']:.2f} +{negation['both']:.2f} +18\n", output)
+    assert re.search(rf"negation +{negation['accuracy']:.2f} +{negation['both']:.2f} +18 ", output)
     assert "rule" not in val
     assert {"my_data.py", "my_benchmark.py"} <= run.manifest()["code"].keys()
 
