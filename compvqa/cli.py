@@ -164,6 +164,21 @@ def _ask(options: Namespace) -> None:
         print(answer if score is None else f"{answer}\t{score:.3f}")
 
 
+def _predict(options: Namespace) -> None:
+    from compvqa.commands.predict import predict_table
+
+    print(f"Wrote {predict_table(options)} answers to {options.out}")
+
+
+def _export(options: Namespace) -> None:
+    from compvqa.library.model import load
+
+    model = load(options.run, device="cpu")
+    print(f"The model is in {model.export(options.folder)}")
+    if not model.reads_photos:
+        print("It reads precomputed region features, so it cannot read a new photo. Its README.md says what can.")
+
+
 def _sweep(options: Namespace) -> int:
     from compvqa.configuration.sweep import load_sweep
     from compvqa.launch.sbatch import write_arrays
@@ -238,6 +253,8 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "train": _train,
     "eval": _eval,
     "ask": _ask,
+    "predict": _predict,
+    "export": _export,
     "sweep": _sweep,
     "dashboard": _dashboard,
     "compare": _compare,

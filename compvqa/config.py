@@ -10,9 +10,9 @@ from pydantic import NonNegativeInt
 
 from compvqa.callbacks.control.checkpoints import CheckpointSettings
 from compvqa.callbacks.control.run_logger import WandbSettings
+from compvqa.configuration.additions import Addition, checked_additions
 from compvqa.configuration.compose import compose, find_experiment
 from compvqa.configuration.keys import essential, flatten
-from compvqa.configuration.messages import validated
 from compvqa.configuration.registry import HOLDOUT_STEP, find_class, find_model_class
 from compvqa.configuration.trainer import TrainerSettings
 from compvqa.datamodules import DataSettings
@@ -24,7 +24,8 @@ from compvqa.lightning_modules.optimisation import OptimiserSettings
 from compvqa.mining import MiningStep
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError
-from compvqa.sources.settings import Settings, Text
+from compvqa.sources.settings import Settings, Text, stored_if_set
+from compvqa.sources.validation import validated
 from compvqa.sources.vision.features import FeatureSettings
 
 
@@ -39,6 +40,7 @@ class Config(Settings):
     allow_code_change: bool = False
     data: DataSettings  # the data set, its features, the benchmarks and the batch sizes
     backbone: dict[str, Any]  # the model: its `type`, and that type's settings
+    init_from: Text | None = stored_if_set(None, "a run, checkpoint or export whose weights start this run")
     # Each regulariser's settings, by name; `{}` adds one with its defaults, and null removes it.
     regularisers: dict[str, dict[str, Any] | None] = {}
     auxiliary: AuxiliarySettings = AuxiliarySettings()  # when the auxiliary regularisers act
@@ -47,6 +49,10 @@ class Config(Settings):
     optimiser: OptimiserSettings  # the optimiser and the learning-rate schedule
     trainer: TrainerSettings  # the length of training, validation, devices and precision
     checkpoint: CheckpointSettings = CheckpointSettings()  # when checkpoints are written, and which one is reported
+    callbacks: dict[str, dict[str, Any] | None] = stored_if_set(
+        {}, "further Lightning callbacks, by name: each has an import path as its `type`, and its arguments"
+    )
+    loggers: dict[str, dict[str, Any] | None] = stored_if_set({}, "further Lightning loggers, in the same form")
     wandb: WandbSettings = WandbSettings()  # logging to Weights & Biases
     # If set, `compvqa train` submits a SLURM job. It may be given as the name of a shipped cluster or of a YAML file.
     cluster: ClusterSettings | None = None
@@ -87,7 +93,13 @@ class Experiment:
         """The classes of its backbone, regularisers, mining steps, data plug-ins and scorer."""
         data = self.config.data
         models = [self.backbone_class, *map(type, self.regularisers), *map(type, self.mining.values())]
+        models += [each.kind for each in self.additions() if each.is_the_users]
         return [*models, *data.plugin_classes(), scorer_class(type(data.data_set))]
+
+    def additions(self, *sections: str) -> list[Addition]:
+        """The entries under `callbacks` and `loggers`, or under those of the two that are named."""
+        found = (checked_additions(name, getattr(self.config, name)) for name in sections or ("callbacks", "loggers"))
+        return [addition for each in found for addition in each]
 
     def approximations(self) -> list[str]:
         """The cheaper methods that its regularisers use in place of their papers', which every report must name."""
@@ -103,14 +115,17 @@ def load_experiment(name: str | Path, overrides: Sequence[str] = ()) -> Experime
     return check_experiment(compose(find_experiment(str(name)), overrides))
 
 
-def check_experiment(values: Mapping[str, Any]) -> Experiment:
+def check_experiment(values: Mapping[str, Any], given: Sequence[Regulariser] = ()) -> Experiment:
+    """`given` are regularisers that a script has built, beside those that the values name."""
     config = validated(Config, values)
+    for section in ("callbacks", "loggers"):
+        checked_additions(section, getattr(config, section))
     scorer_class(type(config.data.data_set))  # a wrong one fails now, and not after the data is converted
     backbone_class = find_model_class(config.backbone.get("type"), "backbone.type")
     if config.trainer.trains and not issubclass(backbone_class, Backbone):
         raise UserError("A zero-shot model cannot be trained, so trainer.max_epochs must be 0.")
     backbone_settings = validated(backbone_class.settings_type, config.backbone, "backbone")
-    regularisers = []
+    regularisers = list(given)
     for name, block in config.regularisers.items():
         if block is not None:
             kind, settings = _plugin("regulariser", "regularisers", name, block)
@@ -124,23 +139,8 @@ def check_experiment(values: Mapping[str, Any]) -> Experiment:
                 f"none: {backbone_class.lacks_word_states}."
             )
 
-    def mining_step(name: str) -> MiningStep:
-        kind, settings = _plugin("mining step", "mining", name, config.mining.get(name) or {})
-        return kind(settings)
-
-    needed: dict[str, MiningStep] = {}
-
-    def need(names: Sequence[str]) -> None:
-        for name in names:
-            if name not in needed:
-                step = mining_step(name)
-                need(step.needs())
-                needed[name] = step
-
-    for name in config.mining:  # a misspelling is an error even where the step is not needed
-        mining_step(name)
-    if config.trainer.trains:
-        need([HOLDOUT_STEP] * bool(config.data.holdout) + [name for each in active for name in each.mining_steps()])
+    wanted = [HOLDOUT_STEP] * bool(config.data.holdout) + [name for each in active for name in each.mining_steps()]
+    needed = mining_steps(config.mining, wanted * config.trainer.trains)
     complete = {
         "checkpoint": _checkpoint_settings(config),
         "data": _reading_photos(config.data) if backbone_settings.pixels else config.data,
@@ -149,6 +149,26 @@ def check_experiment(values: Mapping[str, Any]) -> Experiment:
         "mining": {name: step.settings.model_dump() for name, step in needed.items()},
     }
     return Experiment(config.model_copy(update=complete), backbone_class, backbone_settings, active, needed)
+
+
+def mining_steps(blocks: Mapping[str, Mapping[str, Any] | None], wanted: Sequence[str]) -> dict[str, MiningStep]:
+    """The wanted steps, each after those that it needs. A misspelling is an error in any block."""
+
+    def step_of(name: str) -> MiningStep:
+        kind, settings = _plugin("mining step", "mining", name, blocks.get(name) or {})
+        return kind(settings)
+
+    def need(names: Sequence[str]) -> None:
+        for name in names:
+            if name not in needed:
+                need((step := step_of(name)).needs())
+                needed[name] = step
+
+    needed: dict[str, MiningStep] = {}
+    for name in blocks:
+        step_of(name)
+    need(wanted)
+    return needed
 
 
 def _reading_photos(data: DataSettings) -> DataSettings:

@@ -1,7 +1,6 @@
 """`compvqa eval`: score a finished run, or an experiment's initial weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from compvqa.lightning_modules.checkpoint_format import SECTION, checkpoint_fing
 from compvqa.preparation import (
     check_features,
     checked_corpus,
+    history_of,
     initial_backbone,
     look_up_words,
     on_local_disk,
@@ -32,13 +32,12 @@ from compvqa.run.restoring import checkpoint_facts, restored_backbone
 from compvqa.run.results import mined_concepts
 from compvqa.run.zero_shot import zero_shot_outputs
 from compvqa.sources.corpus import Corpus, open_corpus
-from compvqa.sources.corpus.leaks import check_overlap
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import launcher_rank, notice
 
 # The checkpoint fixes these, so an override would be recorded and have no effect.
 _TRAINED = """
-    seed preset backbone. regularisers. optimiser. mining. auxiliary.
+    seed preset init_from callbacks. backbone. regularisers. optimiser. mining. auxiliary.
     data.answers. data.set_aside data.holdout data.concept_groups data.train data.batch_size
     trainer.max_ trainer.limit_ trainer.val_ trainer.check_ trainer.gradient_ trainer.sync_
 """
@@ -64,11 +63,11 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
         experiment.config.data, training=False, answers=backbone.blueprint.answers, extract=photo_extractor(experiment)
     )
     check_features(checkpoint[SECTION]["features"], corpus, path)
-    history = _history(trained, checkpoint[SECTION], manifest)
+    history = History.of_checkpoint(checkpoint[SECTION], trained, manifest)
     history = history if name == "best" else history.without_selection()
-    if history.exposure:
-        check_overlap(corpus, history.exposure)
+    history.check(corpus)
 
+    stopped = {"stopped_at": manifest["stopped_at"]} if manifest.get("stopped_at") else {}
     of_training = ("mining.", FILE, *(f"{kind}.{trained.config.data.train}" for kind in ("questions", "features")))
     inputs = corpus.fingerprints() | other_inputs(experiment, corpus)
     other_data = [key for key in changed_inputs(inputs, manifest) if key != "answers"]
@@ -76,7 +75,7 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
     evaluation = Evaluation(
         experiment,
         corpus,
-        checkpoint_facts(trained, name, checkpoint, manifest["sources"]),
+        checkpoint_facts(trained, name, checkpoint, manifest["sources"]) | stopped,
         history,
         manifest["mining"],
         trained_on={key: value for key, value in manifest["data"].items() if key.startswith(of_training)},
@@ -109,20 +108,6 @@ def _chosen_checkpoint(trained: Experiment, experiment: Experiment, overrides: S
     return experiment.config.checkpoint.report
 
 
-def _history(trained: Experiment, saved: Mapping[str, Any], manifest: Mapping[str, Any]) -> History:
-    """A checkpoint of an earlier release has none, so it is worked out from the run's data if that is still there."""
-    if "history" in saved:
-        return History.restored(saved["history"])
-    data = trained.config.data.model_copy(update={"allow_overlap": True})
-    with suppress(UserError):
-        corpus = open_corpus(data, training=True, extract=photo_extractor(trained))
-        if not [key for key in changed_inputs(corpus.fingerprints(), manifest) if key.endswith(f".{data.train}")]:
-            return History.of(trained, corpus)
-    return History(
-        notes=["The run's training data is no longer there, so these questions could not be compared with it."]
-    )
-
-
 def evaluate_initial_weights(experiment: Experiment) -> RunFolder:
     """Score the weights that the experiment starts from, without training. Returns the folder of the results."""
     evaluation = _of_initial_weights(experiment)
@@ -150,14 +135,16 @@ def _of_initial_weights(experiment: Experiment) -> Evaluation:
     if not {FILE + key for key in weights} <= other_inputs(experiment, corpus).keys():
         experiment.backbone_class.fetch(settings, corpus.root)  # they are known by their content
     facts: dict[str, Any] = {"checkpoint": "initial", "selected_on": None, "step": 0, "sources": {}}
-    return Evaluation(experiment, corpus, facts, History.of(experiment, corpus))
+    history = history_of(experiment, corpus)
+    history.check(corpus)
+    return Evaluation(experiment, corpus, facts, history)
 
 
 def _initial_model(experiment: Experiment, corpus: Corpus) -> Backbone | None:
     """None for a zero-shot model."""
     if not issubclass(experiment.backbone_class, Backbone):
         return None
-    if experiment.backbone_settings.pretrained is None:
+    if not (experiment.backbone_settings.pretrained or experiment.config.init_from):
         notice("Scoring random weights, as this experiment has no others. Name a trained run by its folder.")
     backbone = initial_backbone(experiment, corpus)
     # An output that was never trained has a logit near 0, and would beat the trained ones, which are mostly negative.
@@ -196,6 +183,7 @@ def _answers(evaluation: Evaluation, backbone: Backbone | None) -> tuple[Outputs
     look_up_words(backbone, corpus, {})
     trainer = build_trainer(config, callbacks=[EvaluationProgress()])
     module = VqaModule(backbone, corpus.store.identity, config.optimiser)
+    module.reports = False
     data = VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser)
     outputs = run_model(trainer, module, data, mined_concepts(evaluation.mining))
     return replace(outputs, notes=notes_on_initial_weights(experiment, backbone) * (evaluation.weights is None)), {}

@@ -15,11 +15,15 @@ from compvqa.evaluation.metrics.scorer import scorer_of
 from compvqa.evaluation.splits import score_all
 from compvqa.launch.topology import preparation_device
 from compvqa.launch.trainer import accumulation, world_size
+from compvqa.library.saved import open_saved, saved_fingerprint
+from compvqa.library.transfer import take_weights
 from compvqa.lightning_modules import Backbone
+from compvqa.lightning_modules.checkpoint_format import SECTION
 from compvqa.lightning_modules.vqa_module import torch_seed
-from compvqa.mining import Mine
+from compvqa.mining import Mine, MiningStep
 from compvqa.mining.encoders.feature_extraction import PendingStore
 from compvqa.run.folder.inputs import FILE, SCORING
+from compvqa.run.history import History
 from compvqa.run.image_input import image_input
 from compvqa.run.notes import skipped_rows
 from compvqa.sources.cache import Artefact, digest
@@ -61,6 +65,8 @@ def other_inputs(experiment: Experiment, corpus: Corpus) -> dict[str, str]:
     flat, data = experiment.flat(), corpus.settings
     names = {key: flat.get(f"backbone.{key}") for key in experiment.backbone_settings.file_settings}
     found = {FILE + key: input_fingerprint(name, corpus.root) for key, name in names.items() if isinstance(name, str)}
+    if source := experiment.config.init_from:
+        found[FILE + "init_from"] = saved_fingerprint(source)
     for split in data.evaluate:
         files = [*filter(None, [box_file(data, corpus.root, split)]), *scorer_of(data.data_set).other_files(split)]
         found[SCORING + split] = digest(list(map(sha256, files))) if files else None
@@ -84,6 +90,8 @@ def download_inputs(experiment: Experiment) -> None:
 
 def fetch_models(experiment: Experiment) -> None:
     data, inputs = experiment.config.data, _inputs(experiment)
+    if experiment.config.init_from:
+        open_saved(experiment.config.init_from, "init_from")
     if data.answers.file:
         read_answer_list(data.answers.file, inputs.root, "data.answers.file", data.answers.digest)
     experiment.backbone_class.fetch(experiment.backbone_settings, inputs.root)
@@ -97,9 +105,9 @@ def photo_extractor(experiment: Experiment) -> Extract | None:
     return image_input(experiment).extractor()
 
 
-def checked_corpus(experiment: Experiment) -> Corpus:
-    """Convert the data, and check it against all that will use it."""
-    return _checked(experiment, photo_extractor(experiment))
+def checked_corpus(experiment: Experiment, answers: list[str] | None = None) -> Corpus:
+    """Convert the data, and check it against all that will use it. `answers` are those of a model that exists."""
+    return _checked(experiment, photo_extractor(experiment), answers)
 
 
 def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
@@ -120,8 +128,10 @@ def finished_corpus(experiment: Experiment) -> Corpus:
     return _opened(experiment, photo_extractor(experiment))
 
 
-def _opened(experiment: Experiment, extract: Extract | None) -> Corpus:
-    corpus = open_corpus(experiment.config.data, training=experiment.config.trainer.trains, extract=extract)
+def _opened(experiment: Experiment, extract: Extract | None, answers: list[str] | None = None) -> Corpus:
+    corpus = open_corpus(
+        experiment.config.data, training=experiment.config.trainer.trains, answers=answers, extract=extract
+    )
     if pretrained := experiment.backbone_settings.pretrained:
         expected = {"extractor": pretrained.extractor, "colour_order": pretrained.colour_order}
         check_features(expected, corpus, pretrained.weights)
@@ -130,8 +140,8 @@ def _opened(experiment: Experiment, extract: Extract | None) -> Corpus:
     return corpus
 
 
-def _checked(experiment: Experiment, extract: Extract | None) -> Corpus:
-    corpus = _opened(experiment, extract)
+def _checked(experiment: Experiment, extract: Extract | None, answers: list[str] | None = None) -> Corpus:
+    corpus = _opened(experiment, extract, answers)
     for split, table in corpus.tables.items():
         if understood := corpus.settings.data_set.describe(split, table):
             notice(understood)
@@ -149,15 +159,21 @@ def _checked(experiment: Experiment, extract: Extract | None) -> Corpus:
 
 
 def mine(experiment: Experiment, corpus: Corpus) -> Prepared:
+    return Prepared(
+        corpus, mined_by(experiment.mining, corpus, mining_device(experiment)), other_inputs(experiment, corpus)
+    )
+
+
+def mined_by(steps: Mapping[str, MiningStep], corpus: Corpus, device: str) -> dict[str, Artefact]:
     mined: dict[str, Artefact] = {}
-    for name, step in experiment.mining.items():
-        mined[name] = step.build(Mine(corpus, dict(mined), mining_device(experiment)))
+    for name, step in steps.items():
+        mined[name] = step.build(Mine(corpus, dict(mined), device))
         if summary := mined[name].report.get("summary"):
             notice(summary)
         step.check_mined(mined[name])
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    return Prepared(corpus, mined, other_inputs(experiment, corpus))
+    return mined
 
 
 def check_features(expected: Mapping[str, Any], corpus: Corpus, owner: object) -> None:
@@ -178,8 +194,22 @@ def initial_backbone(experiment: Experiment, corpus: Corpus) -> Backbone:
     blueprint = experiment.backbone_class.design(settings, corpus)
     torch.manual_seed(torch_seed(experiment.config.seed, "backbone"))
     backbone = experiment.backbone_class(settings, blueprint)
-    backbone.initialise(corpus)
+    if not (experiment.config.init_from and settings.pretrained):  # every one of those tensors would be replaced
+        backbone.initialise(corpus)
+    if experiment.config.init_from:
+        saved = open_saved(experiment.config.init_from, "init_from")
+        check_features(saved.section["features"], corpus, experiment.config.init_from)
+        take_weights(backbone, saved)
     return backbone
+
+
+def history_of(experiment: Experiment, corpus: Corpus, last: Mapping[str, Any] | None = None) -> History:
+    """Of the weights that the experiment ends with. A run that resumes from `last` needs its source no more."""
+    own, source = History.of(experiment, corpus), experiment.config.init_from
+    if source and last:
+        history = History.restored(last[SECTION]["history"])
+        return history if experiment.reported_checkpoint == "best" else history.without_selection()
+    return own.after(open_saved(source, "init_from").history(), corpus) if source else own
 
 
 def look_up_words(backbone: Backbone, corpus: Corpus, mined: Mapping[str, Artefact]) -> None:

@@ -10,7 +10,7 @@ from compvqa.evaluating import evaluate_initial_weights
 from compvqa.launch.prepare_workers import preparation_helpers
 from compvqa.launch.topology import cluster_environment
 from compvqa.launch.trainer import accumulation
-from compvqa.preparation import checked_corpus, initial_backbone, mine, other_inputs, run_length
+from compvqa.preparation import checked_corpus, history_of, initial_backbone, mine, other_inputs, run_length
 from compvqa.run.answering import run_model
 from compvqa.run.fitting import Fitting
 from compvqa.run.folder import RunFolder
@@ -31,6 +31,8 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
     # Config: it must fit the devices, and whatever the run folder already holds.
     cluster_environment(config.trainer)
     accumulation(config)
+    for addition in experiment.additions("callbacks"):  # a wrong argument fails now, and not after mining
+        addition.build(experiment.run_dir())
     run = RunFolder(experiment.run_dir())
     run.check_settings(experiment)
 
@@ -41,6 +43,8 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
         run.check_inputs(corpus.fingerprints() | other_inputs(experiment, corpus), steps, partial=True)
         # Before mining, so that missing weights are reported at once.
         backbone = None if run.has_checkpoint else initial_backbone(experiment, corpus)
+        if config.init_from and backbone:
+            history_of(experiment, corpus).check(corpus)
         prepared = mine(experiment, corpus)
 
     with run.owned() if first_rank else nullcontext():
@@ -60,6 +64,7 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
             outputs = run_model(fitting.trainer, fitting.module, fitting.data, mined_concepts(prepared.reports))
             if first_rank:
                 metrics = write_results(run, experiment, corpus, outputs, facts, fitting.history)
+                run.update(stopped_at=facts.get("stopped_at"))
                 run.finish()
                 fitting.log_results(metrics, list(outputs.examples))
     return run

@@ -1,4 +1,4 @@
-"""Batches, the step plan and the DataModule. They only open finished artefacts."""
+"""Batches, the step plan and the DataModules."""
 
 from typing import TYPE_CHECKING
 
@@ -6,6 +6,8 @@ from compvqa.sources.lazy import lazy_names
 
 if TYPE_CHECKING:
     from compvqa.datamodules.batches import Batch, Regions, Targets, Tokens
+    from compvqa.datamodules.data_sets import GqaDataModule, NovelCompositionDataModule, TableDataModule, Vqa2DataModule
+    from compvqa.datamodules.from_files import FilesDataModule
     from compvqa.datamodules.loading import Draws, Loader
     from compvqa.datamodules.plan import Step, StepPlan
     from compvqa.datamodules.tokeniser import Tokeniser
@@ -16,6 +18,8 @@ else:  # so that the tensor code here loads without the config and data librarie
         __name__,
         {
             "batches": "Batch Regions Targets Tokens",
+            "data_sets": "GqaDataModule NovelCompositionDataModule TableDataModule Vqa2DataModule",
+            "from_files": "FilesDataModule",
             "loading": "Draws Loader",
             "plan": "Step StepPlan",
             "tokeniser": "Tokeniser",
@@ -27,12 +31,17 @@ __all__ = [
     "Batch",
     "DataSettings",
     "Draws",
+    "FilesDataModule",
+    "GqaDataModule",
     "Loader",
+    "NovelCompositionDataModule",
     "Regions",
     "Step",
     "StepPlan",
+    "TableDataModule",
     "Targets",
     "Tokeniser",
     "Tokens",
+    "Vqa2DataModule",
     "VqaDataModule",
 ]

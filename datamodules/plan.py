@@ -107,6 +107,10 @@ class StepPlan:
         auxiliary = int(np.searchsorted(self._layout(epoch)[1], index)) if self._separate and index else 0
         return epoch * self.epoch_length + index + auxiliary
 
+    def task_steps_in(self, positions: int) -> int:
+        """How many of the first `positions` optimiser steps are task steps."""
+        return self.step(positions - 1).task_step + 1 if positions else 0
+
     def _layout(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The epoch's row order, and the task steps that have an auxiliary part."""
         if epoch not in self._layouts:

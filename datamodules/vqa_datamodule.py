@@ -1,6 +1,7 @@
 """The DataModule. One class serves every data set, since prepared data no longer shows its format."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +16,13 @@ from compvqa.datamodules.device_store import DeviceStore, Places
 from compvqa.datamodules.loading import Draws, Loader
 from compvqa.datamodules.plan import StepPlan
 from compvqa.datamodules.tokeniser import Tokeniser
+from compvqa.datamodules.trainers import OwnShare, PlannedLoader, check_shares, planned_task_steps
 from compvqa.datamodules.worker_transfer import send_small_tensors_by_value
 from compvqa.datamodules.workers import leave_signals_to_the_trainer
 from compvqa.evaluation.splits import score_split
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.corpus.settings import CorpusSettings
+from compvqa.sources.errors import UserError
 
 
 class DataSettings(CorpusSettings):
@@ -42,12 +45,14 @@ class Training:
         validations: the task steps after which to validate; the last ends the run. Lightning sees the
             stretch up to each as one epoch.
         task_draws, auxiliary_draws: by regulariser name, for each kind of step.
+        by_epoch: Lightning's epochs are the plan's instead, and Lightning decides when to validate.
     """
 
     plan: StepPlan
     validations: list[int]
     task_draws: Mapping[str, Draws] = field(default_factory=dict)
     auxiliary_draws: Mapping[str, Draws] = field(default_factory=dict)
+    by_epoch: bool = False
 
     def __post_init__(self) -> None:
         self.stretch_ends = [self.plan.position_after(task_steps) for task_steps in self.validations]
@@ -87,19 +92,20 @@ class PlannedBatches(Dataset[Batch]):
 class EvaluationBatches(Dataset[Samples]):
     """The same batches on any number of ranks, dealt out in turn.
 
-    A rank that runs short repeats an early batch to stay in step; repeats are dropped on gathering.
+    A rank that runs short repeats an early batch if it must stay `in_step`; repeats are dropped on gathering.
     """
 
     load: Loader
     batch_size: int
     rank: int = 0
     ranks: int = 1
+    in_step: bool = True
 
     def __post_init__(self) -> None:
         self._batches = math.ceil(len(self.load.table) / self.batch_size)
 
     def __len__(self) -> int:
-        return math.ceil(self._batches / self.ranks)
+        return math.ceil((self._batches - self.rank * (not self.in_step)) / self.ranks)
 
     def __getitem__(self, index: int) -> Samples:
         if index >= len(self):
@@ -131,43 +137,107 @@ class VqaDataModule(LightningDataModule):
         self.test_split = settings.evaluation_splits[-1]  # the one that `Trainer.test` answers
         self._on_device: tuple[Places, DeviceStore] | None = None
 
+    def setup(self, stage: str) -> None:
+        """Check that the Trainer will run the plan that this was given."""
+        trainer, training = self.trainer, self.training
+        if stage != "fit" or trainer is None or training is None:
+            return
+        self.check_trainer(trainer)
+        if trainer.reload_dataloaders_every_n_epochs != 1:  # type: ignore[attr-defined]
+            training.by_epoch, steps = True, planned_task_steps(training.plan, trainer)
+            if steps > training.validations[-1]:
+                raise UserError(
+                    f"The Trainer would take {steps} task steps, and the plan has {training.validations[-1]}."
+                )
+            if steps < training.validations[-1]:
+                warnings.warn(
+                    f"The Trainer stops after {steps} of {training.validations[-1]} planned steps.", stacklevel=1
+                )
+
+    def check_trainer(self, trainer: Trainer) -> None:
+        """Refuse a Trainer that could not divide the global batch evenly."""
+        assert self.training is not None
+        check_shares(self.training.plan, trainer, self.settings.micro_batch_size)
+
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return self._on_device[1].fill(batch) if self._on_device and isinstance(batch, Batch) else batch
 
     def train_dataloader(self) -> DataLoader[Any]:
-        """What is left of the current stretch, so a resumed run loads nothing that it has used."""
-        assert self.training is not None and self.trainer is not None
-        trainer = self.trainer
-        end = self.training.stretch_ends[self.training.stretch_of(trainer.global_step)]
+        """The planned batches from the Trainer's step to the end of its epoch, so none is ever served twice."""
+        trainer, training = self._trainer_for("train_dataloader"), self.training
+        if training is None:
+            raise UserError("This DataModule has no `training`, so it can only be evaluated.")
         load = Loader(self.corpus, self.settings.train, self.tokeniser)
         if self.settings.features.on_device:
             if self._on_device is None:
                 places = Places.of(self.corpus.store, self.corpus.store_rows[self.settings.train])
                 self._on_device = places, DeviceStore(places, trainer.strategy.root_device)
             load.places = self._on_device[0]
-        shares = (trainer.accumulate_grad_batches, trainer.global_rank, trainer.world_size)
-        return self._serve(PlannedBatches(self.training, load, range(trainer.global_step, end), *shares), trainer)
+        passes, length = trainer.accumulate_grad_batches, training.plan.epoch_length
 
-    def val_dataloader(self) -> DataLoader[Any]:
-        return self._evaluation_loader("val")
+        def rest_of_the_epoch() -> range:
+            step = trainer.global_step
+            end = (
+                (step // length + 1) * length if training.by_epoch else training.stretch_ends[training.stretch_of(step)]
+            )
+            return range(step * passes, end * passes)
+
+        sampler = OwnShare(length * passes if training.by_epoch else len(rest_of_the_epoch()), rest_of_the_epoch)
+        positions = range(training.stretch_ends[-1] + length)
+        batches = PlannedBatches(training, load, positions, passes, trainer.global_rank, trainer.world_size)
+        return self._serve(PlannedLoader, batches, sampler, trainer)
+
+    def val_dataloader(self) -> Any:
+        """Val, if it is evaluated."""
+        return self._evaluation_loader("val") if "val" in self.corpus.tables else []
 
     def test_dataloader(self) -> DataLoader[Any]:
         return self._evaluation_loader(self.test_split)
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader(self.test_split, in_step=False)
 
     def score(self, split: str, answers: Sequence[str]) -> dict[str, Any]:
         """The data set's official metrics, given one answer per row. Of val, only the rows that may select count."""
         return score_split(self.corpus, split, answers, self.corpus.selection_rows if split == "val" else None)
 
-    def _evaluation_loader(self, split: str) -> DataLoader[Any]:
-        assert self.trainer is not None
-        load = Loader(self.corpus, split, self.tokeniser, self.settings.shuffle_images)
-        ranks = (self.trainer.global_rank, self.trainer.world_size)
-        return self._serve(EvaluationBatches(load, self.settings.eval_batch_size, *ranks), self.trainer)
+    def scores(self, split: str, answered: Mapping[int, str], final: bool) -> dict[str, dict[str, Any]]:
+        """The split's figures from the answers by row, and those of `novel` if it is a part of it.
 
-    def _serve(self, batches: Dataset[Any], trainer: Trainer) -> DataLoader[Any]:
-        return DataLoader(
+        Args:
+            final: this is a test, and not one of many validations. Every row counts then.
+        """
+        corpus, size = self.corpus, len(self.corpus.tables[split])
+        parts = {split: corpus.selection_rows if split == "val" and not final else None}
+        parts |= {"novel": corpus.holdout.novel_rows} if corpus.holdout and split == "val" else {}
+        answers, found = [answered.get(row, "") for row in range(size)], {}
+        for name, rows in parts.items():
+            wanted = np.arange(size) if rows is None else rows
+            if len(rows := np.intersect1d(wanted, list(answered))):
+                partial = {"partial": 1.0, "count": float(len(rows))} if len(rows) < len(wanted) else {}
+                found[name] = score_split(corpus, split, answers, rows if len(rows) < size else None) | partial
+        return found
+
+    def _trainer_for(self, method: str) -> Trainer:
+        if self.trainer is None:
+            raise UserError(
+                f"{method} depends on the Trainer. Pass the DataModule itself, as in trainer.fit(model, data)."
+            )
+        return self.trainer
+
+    def _evaluation_loader(self, split: str, in_step: bool = True) -> DataLoader[Any]:
+        trainer = self._trainer_for("A loader")
+        load = Loader(self.corpus, split, self.tokeniser, self.settings.shuffle_images)
+        batches = EvaluationBatches(
+            load, self.settings.eval_batch_size, trainer.global_rank, trainer.world_size, in_step
+        )
+        return self._serve(DataLoader, batches, OwnShare(len(batches)), trainer)
+
+    def _serve(self, kind: type[DataLoader[Any]], batches: Dataset[Any], sampler: OwnShare, trainer: Trainer) -> Any:
+        return kind(
             batches,
             batch_size=None,
+            sampler=sampler,
             num_workers=self.settings.num_workers,
             worker_init_fn=start_worker,
             pin_memory=trainer.strategy.root_device.type == "cuda",

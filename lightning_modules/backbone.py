@@ -91,6 +91,10 @@ class Backbone(Passes):
     def look_up_words(self, texts: Iterable[str], root: Path) -> None:
         """Called with all text that the model is about to read, for backbones that can learn words without training."""
 
+    def export_files(self, folder: Path, root: Path, texts: Iterable[str]) -> dict[str, Any]:
+        """Write into an export what `look_up_words` reads, for `texts` at least. Returns the settings that name it."""
+        return {}
+
     @abstractmethod
     def answer(self, fused: Fused) -> list[str]:
         """One answer for each row."""

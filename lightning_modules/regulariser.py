@@ -13,7 +13,9 @@ from compvqa.lightning_modules.backbone import Backbone
 from compvqa.lightning_modules.passes import TaskPass, Term
 from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
 from compvqa.sources.settings import Settings
+from compvqa.sources.validation import plain_values, validated
 
 
 class RegulariserSettings(Settings):
@@ -29,6 +31,7 @@ class Regulariser(Callback, ABC):
         settings_type: the class of its settings, which are the keys under `regularisers.<name>`.
         auxiliary: act only on the plan's auxiliary steps, and not on every task step.
         reads_word_states: needs fused word states that depend on the image.
+        default_name: its name outside a YAML; by default the class's, in lower case.
         settings: the values of its settings.
         name: its key in the YAML, which prefixes its losses and heads.
     """
@@ -37,9 +40,15 @@ class Regulariser(Callback, ABC):
     auxiliary: ClassVar[bool] = False
     reads_word_states: ClassVar[bool] = False
 
-    def __init__(self, settings: Any = None, name: str | None = None) -> None:
-        self.settings = settings or self.settings_type()
-        self.name = name or type(self).__name__.lower()
+    default_name: ClassVar[str | None] = None
+
+    def __init__(self, settings: Any = None, name: str | None = None, **values: Any) -> None:
+        """Its settings are keywords, as in `Sups(k_q=5)`, or a `settings_type`. They are checked as in a YAML."""
+        self.name = name or vars(type(self)).get("default_name") or type(self).__name__.lower()
+        if values or settings is None or isinstance(settings, Mapping):
+            given = settings.model_dump() if isinstance(settings, Settings) else settings or {}
+            settings = validated(self.settings_type, plain_values({**given, **values}), f"regularisers.{self.name}")
+        self.settings = settings
 
     @property
     def state_key(self) -> str:
@@ -84,4 +93,9 @@ class Regulariser(Callback, ABC):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # This runs before checkpoint restore, DDP wrapping and optimiser creation, so heads join all three.
-        pl_module.attach(self)  # type: ignore[operator]
+        if stage == "fit" and self.active:
+            if not hasattr(pl_module, "attach"):
+                raise UserError(
+                    f"{type(self).__name__} needs a VqaModule. For a module of your own, see compvqa.losses."
+                )
+            pl_module.attach(self)  # type: ignore[operator]

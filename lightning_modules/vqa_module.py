@@ -1,20 +1,25 @@
 """The LightningModule: any backbone, with any regularisers."""
 
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import LightningModule
-from torch import distributed, nn
+from lightning import Callback, LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, distributed, nn
 
 from compvqa.datamodules.batches import Batch, Samples
 from compvqa.datamodules.plan import stream
 from compvqa.datamodules.vqa_datamodule import Training
+from compvqa.evaluation.metrics.scorer import numeric_scores, scorer_of
 from compvqa.lightning_modules.backbone import Backbone
-from compvqa.lightning_modules.checkpoint_format import FORMAT_VERSION, SECTION
+from compvqa.lightning_modules.checkpoint_format import FORMAT_VERSION, SECTION, read_checkpoint
 from compvqa.lightning_modules.optimisation import OptimiserSettings, build_optimiser, learning_rate
 from compvqa.lightning_modules.passes import Term, task_pass, total_loss
 from compvqa.lightning_modules.regulariser import Regulariser
+from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.questions.answers import answers_digest
 
 
@@ -33,6 +38,8 @@ class VqaModule(LightningModule):
         heads: the regularisers' own layers, by name.
         regularisers: those that are attached, by name.
         task_steps_done: the task steps trained so far.
+        seed: decides the batches, the regularisers' sampling and dropout.
+        reports: whether it logs its losses and scores. The command line has a callback for that.
     """
 
     def __init__(
@@ -55,18 +62,104 @@ class VqaModule(LightningModule):
         self.averaged_weights: dict[str, torch.Tensor] = {}  # of the backbone, if optimiser.average is set
         self.origin: dict[str, Any] = {}  # further entries for checkpoints: their run's id, and the weights' history
         self.answers: list[str] = []  # to the split evaluated last, in its order, on every rank
+        self.scores: dict[str, Any] = {}  # of val, when it was last evaluated
+        self.seed, self.reports = schedule.plan.seed if schedule else 0, True
         self._answered: dict[int, str] = {}
+        self._saved_heads: dict[str, Tensor] = {}
+        self._latest_terms: dict[str, Tensor] = {}
+
+    @classmethod
+    def from_data(
+        cls,
+        data: Any,
+        backbone: str | Mapping[str, Any],
+        optimiser: str | Mapping[str, Any] | None = None,
+        *,
+        seed: int | None = None,
+        init_from: str | Path | None = None,
+    ) -> "VqaModule":
+        """A model whose answer list and vocabulary fit the data.
+
+        Args:
+            data: a DataModule that is built from settings, such as `GqaDataModule`.
+            backbone: a built-in name, for that model as its paper trains it; or all the settings under `backbone`.
+            optimiser: a backbone's name, for its recipe; or settings under `optimiser`, which go on top of a named
+                backbone's recipe. The default is the backbone's recipe.
+            seed: the default is that of Lightning's `seed_everything`, or else 0.
+            init_from: a run, checkpoint or export whose weights to start from.
+        """
+        from compvqa.library.modules import module_from_data
+
+        return module_from_data(cls, data, backbone, optimiser, seed, init_from)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path,
+        map_location: Any = None,
+        *,
+        optimiser: Mapping[str, Any] | None = None,
+        **unused: Any,
+    ) -> "VqaModule":
+        """Rebuild a model from its file alone. A run folder or an export serves too.
+
+        Args:
+            map_location: the device to put it on; by default the CPU.
+            optimiser: settings under `optimiser` to change, for further training.
+        """
+        from compvqa.library.modules import module_from_saved
+
+        if unknown := unused.keys() - {"strict", "weights_only", "hparams_file"}:
+            raise UserError(f"A checkpoint fixes its model, so {some_of(unknown)} cannot be set. See init_from.")
+        module = module_from_saved(cls, checkpoint_path, optimiser)
+        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
+
+    @property
+    def _data(self) -> Any:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    def keep_heads(self, weights: Mapping[str, Tensor]) -> None:
+        """Hold a checkpoint's `heads.*` tensors until their regularisers are attached."""
+        self._saved_heads = {name.removeprefix("heads."): x for name, x in weights.items() if name.startswith("heads.")}
 
     def attach(self, regulariser: Regulariser) -> None:
         """Adopt a regulariser and its heads, once, leaving torch's random state as it was."""
-        if regulariser.name in self.regularisers:
+        is_new, name = regulariser.name not in self.regularisers, regulariser.name
+        self.regularisers[name] = regulariser
+        if not is_new:
             return
-        self.regularisers[regulariser.name] = regulariser
-        seed = self.schedule.plan.seed if self.schedule else 0
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(torch_seed(seed, f"heads of {regulariser.name}"))
+            torch.default_generator.manual_seed(torch_seed(self.seed, f"heads of {name}"))
             if (heads := regulariser.build_heads(self.backbone)) is not None:
-                self.heads[regulariser.name] = heads
+                self.heads[name] = heads
+        if saved := {key.partition(".")[2]: x for key, x in self._saved_heads.items() if key.partition(".")[0] == name}:
+            self.heads[name].load_state_dict(saved)
+
+    def configure_callbacks(self) -> list[Callback]:
+        """The moving average of `optimiser.average`, unless the Trainer has it already."""
+        from compvqa.library.modules import averaging_callbacks
+
+        return averaging_callbacks(self)
+
+    def setup(self, stage: str) -> None:
+        """Refuse a Trainer whose regularisers are not those that the batches are drawn for."""
+        if stage != "fit":
+            return
+        if self.schedule is None or getattr(self._data, "training", self.schedule) is not self.schedule:
+            raise UserError("This model has no step plan. Pass a DataModule such as GqaDataModule to trainer.fit.")
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        given = [each.name for each in callbacks if isinstance(each, Regulariser) and each.active]
+        planned = [*self.schedule.task_draws, *self.schedule.auxiliary_draws]
+        if sorted(given) != sorted(planned) and not (self.regularisers.keys() == set(planned) and not given):
+            raise UserError(
+                f"The Trainer has the regularisers {given}, but the batches were planned for {planned}. List them in "
+                "the experiment, or use a DataModule such as GqaDataModule, which plans for the Trainer's."
+            )
+        for name in self.regularisers.keys() - set(planned):  # of an earlier fit
+            del self.regularisers[name]
+            if name in self.heads:
+                del self.heads[name]
+        self._latest_terms = {}
 
     def terms(self, batch: Batch) -> dict[str, Term]:
         """Every loss of one micro-batch, by name."""
@@ -82,7 +175,12 @@ class VqaModule(LightningModule):
 
     def training_step(self, batch: Batch) -> dict[str, Any]:
         terms = self.terms(batch)
-        return {"loss": total_loss(terms), "terms": {name: term.value.detach() for name, term in terms.items()}}
+        values = {name: term.value.detach() for name, term in terms.items()}
+        if self._trainer is not None:
+            # An auxiliary term is held, or a logger would see it only if its step happened to be a logged one.
+            self._latest_terms |= {f"loss/{name}": value for name, value in values.items()}
+            self.log_dict(self._latest_terms, logger=self.reports and None, sync_dist=self.reports, batch_size=1)
+        return {"loss": total_loss(terms), "terms": values}
 
     def on_train_epoch_start(self) -> None:
         self.train()  # pre-trained models load in eval mode, and Lightning leaves them in it
@@ -94,10 +192,36 @@ class VqaModule(LightningModule):
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        rate = learning_rate(self.optimiser, batch.task_step, self.schedule.validations[-1], plan.epoch_task_steps)
+        self.task_steps_done = batch.task_step + 1
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        # This comes before any callback sees the batch, so a monitor logs the learning rate that the step uses.
+        if isinstance(batch, Batch) and self.trainer.training:
+            if batch.position != self.global_step:
+                raise UserError(
+                    f"The Trainer is at step {self.global_step}, and the batch is that of step {batch.position}. "
+                    "Something has changed the accumulation, or skipped or repeated a batch. To resume, use a "
+                    "checkpoint that was saved between two optimiser steps."
+                )
+            self._set_learning_rate(batch.task_step)
+        return batch
+
+    def on_train_start(self) -> None:
+        if self.schedule is not None and self.global_step < self.schedule.stretch_ends[-1]:
+            self._set_learning_rate(self.schedule.plan.step(self.global_step).task_step)
+
+    def on_train_end(self) -> None:
+        planned = self.schedule.validations[-1] if self.schedule and self.schedule.by_epoch else 0
+        if self.task_steps_done < planned and not self.trainer.should_stop:
+            rank_zero_warn(f"Training ended after {self.task_steps_done} of the {planned} steps that were planned.")
+
+    def _set_learning_rate(self, task_step: int) -> None:
+        assert self.schedule is not None
+        rate = learning_rate(
+            self.optimiser, task_step, self.schedule.validations[-1], self.schedule.plan.epoch_task_steps
+        )
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = rate * group.get("lr_scale", 1.0)
-        self.task_steps_done = batch.task_step + 1
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = self.backbone.parameter_groups()
@@ -118,27 +242,58 @@ class VqaModule(LightningModule):
             clip = nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else nn.utils.clip_grad_norm_
             clip(self.parameters(), gradient_clip_val)
 
+    def predict_step(self, samples: Samples) -> list[str]:
+        """One answer for each of the batch's questions."""
+        return self.backbone.answer(self.backbone(samples.questions, samples.images))
+
     def validation_step(self, samples: Samples) -> None:
-        answers = self.backbone.answer(self.backbone(samples.questions, samples.images))
-        self._answered.update(zip(samples.rows.tolist(), answers, strict=True))
+        self._answered.update(zip(samples.rows.tolist(), self.predict_step(samples), strict=True))
+
+    def on_validation_epoch_start(self) -> None:
+        self._answered = {}
 
     def on_validation_epoch_end(self) -> None:
-        parts: list[Any] = [self._answered]
-        if self.trainer.world_size > 1:
-            parts *= self.trainer.world_size
-            distributed.all_gather_object(parts, self._answered)
-        by_row = {row: answer for part in parts for row, answer in part.items()}
-        self.answers, self._answered = [by_row[row] for row in range(len(by_row))], {}
+        answered = self._gathered()
+        if not self.trainer.sanity_checking:
+            self.scores = self._reported("val", "val", answered)
 
     def test_step(self, samples: Samples) -> None:
         self.validation_step(samples)
 
     def on_test_epoch_end(self) -> None:
-        self.on_validation_epoch_end()
+        answered = self._gathered()
+        if self.reports:
+            self._reported("test", self._data.test_split, answered)
+
+    def _gathered(self) -> dict[int, str]:
+        parts: list[Any] = [self._answered]
+        if self.trainer.world_size > 1:
+            parts *= self.trainer.world_size
+            distributed.all_gather_object(parts, self._answered)
+        by_row = {row: answer for part in parts for row, answer in part.items()}
+        self.answers, self._answered = [by_row[row] for row in sorted(by_row)], {}
+        return by_row
+
+    def _reported(self, stage: str, split: str, answered: Mapping[int, str]) -> dict[str, Any]:
+        """Every rank has every answer, and so logs the same figures."""
+        data = self._data
+        found = data.scores(split, answered, final=stage == "test")
+        for name, scores in found.items():
+            figures = numeric_scores(
+                stage if name == split else name, scores, scorer_of(data.settings.data_set).breakdowns
+            )
+            exact = {key: torch.tensor(value, dtype=torch.float64) for key, value in figures.items()}
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*sync_dist=True.*")
+                self.log_dict(exact, logger=self.reports and None, batch_size=1)
+            if "partial" in scores:
+                rank_zero_warn(f"The {name} score is partial: it covers only {scores['count']:.0f} of the questions.")
+        return found.get(split, {})
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning's loop state counts passes, which depend on the devices; `global_step` does not.
-        del checkpoint["loops"]
+        if self.schedule is not None and not self.schedule.by_epoch:
+            del checkpoint["loops"]
         checkpoint[SECTION] = {
             "format_version": FORMAT_VERSION,
             "task_step": self.task_steps_done,
@@ -152,10 +307,33 @@ class VqaModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Put Lightning's counters at the saved step; the DataModule serves what follows it."""
-        self.task_steps_done = checkpoint[SECTION]["task_step"]
-        self.averaged_weights = checkpoint[SECTION]["averaged_weights"]
-        if self.schedule is not None:
+        saved, fitting = checkpoint[SECTION], self._trainer is not None and self.trainer.state.fn == "fit"
+        if self.reports and self._trainer is not None:
+            self._check_restored(saved, fitting)
+        self.task_steps_done, self.averaged_weights = saved["task_step"], saved["averaged_weights"]
+        self.origin |= {"history": saved["history"]} if self.reports and "history" in saved else {}
+        if not fitting:  # no regulariser's heads are needed
+            own = {f"heads.{name}": x for name, x in self.heads.state_dict().items()}
+            weights = checkpoint["state_dict"].items()
+            checkpoint["state_dict"] = own | {
+                name: x for name, x in weights if name in own or not name.startswith("heads.")
+            }
+        elif self.schedule is not None and "loops" not in checkpoint:
             loop, position = self.trainer.fit_loop, checkpoint["global_step"]
             loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = position
             epochs: Any = loop.epoch_progress.current
             epochs.ready = epochs.started = epochs.processed = epochs.completed = self.schedule.stretch_of(position)
+
+    def _check_restored(self, saved: Mapping[str, Any], fitting: bool) -> None:
+        """Lightning itself checks only that the tensors' shapes fit."""
+        if (path := self.trainer.ckpt_path) and Path(path).is_file():
+            read_checkpoint(Path(path))
+        if (
+            saved["answers_digest"] != answers_digest(self.backbone.blueprint.answers)
+            or saved["features"] != self.features
+        ):
+            raise UserError(f"{path} is of a model with other answers or features. Use VqaModule.load_from_checkpoint.")
+        before, now = saved.get("plan", {}), self.origin.get("plan", {})
+        if fitting and (changed := [key for key in now if before.get(key) != now[key]]):
+            cause = f"was trained with another {some_of(changed)}" if before else "was not written under such a Trainer"
+            raise UserError(f"{path} {cause}, so it cannot be resumed here. To start from its weights, use init_from.")

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+import pyarrow as pa
+
 from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
 from compvqa.sources.settings import Settings
 
 
@@ -55,6 +58,10 @@ class MiningStep(ABC):
 
     def check_mined(self, artefact: Artefact) -> None:  # noqa: B027
         """Fail if what `build` found is of no use, so that no run is named after a method that it did not apply."""
+
+    def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
+        """What it found, for a training loop that is not compvqa's. `mine.mined` holds the steps that it needs."""
+        raise UserError(f"{type(self).__name__} has no form as a table. Its files are in {artefact.folder}.")
 
     @abstractmethod
     def build(self, mine: Mine) -> Artefact:

@@ -31,7 +31,10 @@ OWNED = """
     sources.datasets.toy sources.datasets.vqa sources.datasets.author_labels
 """
 # Lists of plug-ins, and the demo, which like an experiment's YAML chooses among them.
-MAY_NAME_PLUGINS = "sources.registry configuration.registry released callbacks.__init__ commands.demo"
+MAY_NAME_PLUGINS = """
+    sources.registry configuration.registry released commands.demo
+    callbacks.__init__ datamodules.__init__ datamodules.data_sets losses
+"""
 # Also words of the field or of English, so only their use as a plug-in's name is looked for.
 COMMON_WORDS = {"base", "table", "grounding", "skill", "zero_shot", "columns", "tokeniser"}
 # A file format is open to every data set.

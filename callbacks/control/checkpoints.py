@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from pydantic import PositiveInt
 
 from compvqa.callbacks.control.journal import Journal, diverged
@@ -22,21 +23,24 @@ class CheckpointSettings(Settings):
     report: Literal["best", "last"] = "best"
 
 
-class Checkpoints(Callback):
+class Checkpoints(Checkpoint):
+    """As a `Checkpoint` it runs after all other callbacks, so it saves their state with the step that it saves."""
+
     def __init__(self, folder: Path, settings: CheckpointSettings, journal: Journal, signals: StopSignals) -> None:
         self._folder, self._settings, self._journal, self._signals = folder, settings, journal, signals
         self._best: float | None = None
+        self._stopped_early_of: int | None = None  # the planned steps, once a callback has ended the run before them
         self.last_is_intact = True  # if not, it must not take the place of the checkpoint before it
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best}
+        return {"best": self._best, "stopped_early_of": self._stopped_early_of}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._best = state_dict["best"]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
         # A stretch's last step is saved after its validation, so that a resumed run cannot skip that.
-        if not batch.closes_step or trainer.is_last_batch:
+        if not batch.closes_step or trainer.is_last_batch or trainer.should_stop:
             return
         stop = self._signals.agreed()
         if stop or (batch.samples is not None and pl_module.task_steps_done % self._settings.every_n_steps == 0):
@@ -45,6 +49,8 @@ class Checkpoints(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._check_health(trainer, pl_module)
+        planned = pl_module.schedule.validations[-1]
+        self._stopped_early_of = planned if trainer.should_stop and pl_module.task_steps_done < planned else None
         # Without selection, best.ckpt follows the last validation, so that both files always exist.
         accuracy = self._journal.val_accuracy if self._settings.report == "best" else None
         if accuracy is None or self._best is None or accuracy > self._best:

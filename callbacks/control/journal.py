@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from compvqa.callbacks.control.run_logger import RunLogger
 from compvqa.datamodules import Batch, VqaDataModule
-from compvqa.evaluation.metrics.scorer import built_in_scorers, scorer_of
+from compvqa.evaluation.metrics.scorer import numeric_scores, scorer_of
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import notice, progress
 
@@ -66,16 +65,27 @@ class Journal(Callback):
         self._since = (now, steps)
         row = {f"loss/{name}": mean for name, mean in means.items()}
         row |= {"lr": trainer.optimizers[0].param_groups[0]["lr"], "questions_per_second": rate}
-        self._logger.log_metrics({"epoch": steps / pl_module.schedule.plan.epoch_task_steps, **row})
+        self._log(trainer, steps, {"epoch": steps / pl_module.schedule.plan.epoch_task_steps, **row})
         if "task" in means:
             self._bar.set_postfix(task_loss=f"{means['task']:.3f}", refresh=False)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        scores = self._data.score("val", pl_module.answers)
+        scores = pl_module.scores
         self.val_accuracy = scores["accuracy"]
-        self._logger.log_metrics(numeric_scores("val", scores, scorer_of(self._data.settings.data_set).breakdowns))
+        self._log(
+            trainer,
+            pl_module.task_steps_done,
+            numeric_scores("val", scores, scorer_of(self._data.settings.data_set).breakdowns),
+        )
         if self._show_progress:
             notice(f"step {pl_module.task_steps_done}: val accuracy {scores['accuracy']:.2f}")
+
+    def _log(self, trainer: Trainer, step: int, row: dict[str, float]) -> None:
+        self._logger.log_metrics(row)
+        for logger in trainer.loggers:
+            if logger is not self._logger:
+                logger.log_metrics(row, step)
+                logger.save()
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._bar.close()
@@ -90,22 +100,3 @@ def diverged(what: str, task_step: int) -> UserError:
         f"{what} by step {task_step}. The run is stopped, and its last good checkpoint is kept. "
         "Try a lower optimiser.lr, a lower weight for that term, or trainer.precision=32-true."
     )
-
-
-def numeric_scores(split: str, scores: dict[str, Any], breakdowns: Sequence[str] | None = None) -> dict[str, float]:
-    """A scorer's figures under flat names, such as `val/accuracy` and `val/<breakdown>/<group>`.
-
-    Args:
-        breakdowns: the ones to include; by default those that the built-in scorers log.
-    """
-    if breakdowns is None:
-        breakdowns = [name for scorer in built_in_scorers() for name in scorer.breakdowns]
-    flat: dict[str, float] = {}
-    for name, value in scores.items():
-        if isinstance(value, dict) and name in breakdowns:
-            flat |= {f"{split}/{name}/{key}": group["accuracy"] for key, group in value.items()}
-        elif name == "grounding_recall":
-            flat |= numeric_scores(f"{split}/{name}", value)
-        elif isinstance(value, float):
-            flat[f"{split}/{name}"] = value
-    return flat

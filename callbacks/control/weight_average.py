@@ -31,12 +31,12 @@ class WeightAverage(Callback):
             update(list(pl_module.averaged_weights.values()), list(pl_module.backbone.parameters()), batch.position)
 
     def _swap(self, trainer: Trainer, pl_module: Any) -> None:
+        if not pl_module.averaged_weights or trainer.sanity_checking:
+            return
         with torch.no_grad():
-            for average, weight in zip(
-                pl_module.averaged_weights.values(), pl_module.backbone.parameters(), strict=True
-            ):
+            for name, weight in pl_module.backbone.named_parameters():
                 held = weight.clone()
-                weight.copy_(average)
-                average.copy_(held)
+                weight.copy_(pl_module.averaged_weights[name])
+                pl_module.averaged_weights[name].copy_(held)
 
-    on_validation_start = on_validation_end = _swap
+    on_validation_start = on_validation_end = on_test_start = on_test_end = on_predict_start = on_predict_end = _swap

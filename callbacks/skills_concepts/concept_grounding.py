@@ -3,18 +3,17 @@
 B targets, K references each, L tokens, d state width.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from compvqa.callbacks.skills_concepts.auxiliary import AuxiliaryRegulariser, ReferenceLossSettings
 from compvqa.datamodules import Draws, Loader, Regions, Step, Tokeniser, Tokens
 from compvqa.lightning_modules import Backbone, TaskPass, Term
+from compvqa.losses import grounding_loss
 from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
@@ -22,23 +21,6 @@ from compvqa.sources.progress import progress
 from compvqa.sources.questions.mentions import Mentions
 
 _REFERENCES = 3  # the positive, then one negative from each setting of beta
-
-
-def grounding_loss(target: Tensor, references: Tensor, mask: Tensor, positive: Tensor) -> Tensor:
-    """Equations 2 and 5 on projected states: point at the concept among all tokens of all references.
-
-    Args:
-        target: [B, d], the masked concept.
-        references: [B, K, L, d]; the first of each K is the positive.
-        mask: [B, K, L], True on words.
-        positive: [B], where the concept is in the positive.
-
-    Returns:
-        [B]
-    """
-    scores = torch.einsum("bd,bkld->bkl", target, references) / math.sqrt(target.shape[1])
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    return F.cross_entropy(scores.masked_fill(~mask, -torch.inf).flatten(1), positive, reduction="none")
 
 
 class GroundingBatch(NamedTuple):
@@ -110,6 +92,7 @@ def _one_of(candidates: np.ndarray, valid: np.ndarray, rng: np.random.Generator)
 class ConceptGrounding(AuxiliaryRegulariser):
     """The skills paper's grounding loss: a masked concept's state must match that concept in a positive reference."""
 
+    default_name = "grounding"
     settings_type = ReferenceLossSettings
     settings: ReferenceLossSettings
 

@@ -59,6 +59,7 @@ class MaskDraws:
 class MaskedWords(AuxiliaryRegulariser):
     """Masked language modelling on the training questions, as a control for the skills paper's losses."""
 
+    default_name = "mlm"
     settings_type = MaskedWordSettings
     settings: MaskedWordSettings
 

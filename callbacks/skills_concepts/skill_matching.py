@@ -7,29 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
 from compvqa.callbacks.skills_concepts.auxiliary import AuxiliaryRegulariser, ReferenceLossSettings
 from compvqa.datamodules import Draws, Loader, Step
 from compvqa.datamodules.batches import Samples
 from compvqa.lightning_modules import Backbone, TaskPass, Term
+from compvqa.losses import skill_loss
 from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
-
-
-def skill_loss(target: Tensor, references: Tensor, temperature: float) -> Tensor:
-    """Equations 3 and 7 on projected summaries: target [B, d], references [B, K, d] with the positive first.
-
-    Returns:
-        [B]
-    """
-    precise = torch.promote_types(target.dtype, torch.float32)
-    scores = F.cosine_similarity(target[:, None].to(precise), references.to(precise), dim=2) / temperature
-    return -scores.log_softmax(dim=1)[:, 0]
 
 
 class SkillMatchingSettings(ReferenceLossSettings):
@@ -68,6 +56,7 @@ class SkillDraws:
 class SkillMatching(AuxiliaryRegulariser):
     """The skills paper's skill matching: a question's summary must be closest to that of one with the same skill."""
 
+    default_name = "skill"
     settings_type = SkillMatchingSettings
     settings: SkillMatchingSettings
 

@@ -1,6 +1,6 @@
 """Finds experiment YAMLs and composes them from their parts, a preset and overrides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,16 @@ def compose(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}") from error
     return {"name": path.stem, **resolved}
+
+
+def compose_values(parts: Sequence[str], preset: str | None, values: Mapping[str, Any]) -> dict[str, Any]:
+    """For a script. Later wins: the shipped parts, the preset, the values."""
+    config = OmegaConf.create()
+    for part in parts:
+        config = _merge(config, _compose_file(_find_part(part, Path("The script")), ()), part)
+    config = _merge(_with_preset(config, preset) if preset else config, values, "The keywords")
+    resolved: Any = OmegaConf.to_container(config)
+    return resolved
 
 
 def parse_overrides(overrides: Sequence[str]) -> DictConfig:

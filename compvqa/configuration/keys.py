@@ -9,7 +9,7 @@ SWEEP_FORMAT_VERSION = 1
 
 # How a run is carried out, as opposed to what it computes. These may change when it resumes.
 _OPERATIONAL = """
-    run_dir variant allow_code_change cluster cluster.* wandb.* checkpoint.every_n_steps
+    run_dir variant allow_code_change cluster cluster.* wandb.* loggers.* checkpoint.every_n_steps
     backbone.activation_checkpointing backbone.compile data.features.on_device
     data.allow_overlap data.features.stage_to data.num_workers data.micro_batch_size data.eval_batch_size
     data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size
@@ -35,5 +35,5 @@ def essential(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def binding(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Those of them that a run must keep. Fingerprints guard the data wherever it lies, and steps the run's length."""
-    free = ("name", "data.root", "trainer.max_steps", "trainer.max_epochs")
+    free = ("name", "data.root", "init_from", "trainer.max_steps", "trainer.max_epochs")
     return {key: value for key, value in essential(flat).items() if key not in free}

@@ -13,13 +13,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from compvqa.config import Experiment, load_experiment
 from compvqa.configuration.compose import parse_overrides, read_yaml, shipped
 from compvqa.configuration.keys import SWEEP_FORMAT_VERSION
-from compvqa.configuration.messages import validated
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError, suggestion
 from compvqa.sources.settings import Settings, Text
+from compvqa.sources.validation import validated
 
 _OWN_KEYS = ("seeds", "holdouts", "only", "parallel", "run_dir")
-_SAME_RESULT = ("allow_code_change=", "cluster", "wandb.")
+_SAME_RESULT = ("allow_code_change=", "cluster", "wandb.", "loggers.")
 
 
 class Variant(Settings):

@@ -11,8 +11,8 @@ from compvqa.sources.settings import Settings
 _NOT_OFFERED = {
     "limit_val_batches limit_test_batches limit_predict_batches": "an evaluation set is never shrunk",
     "fast_dev_run overfit_batches barebones": "for a quick run use preset=tiny with trainer.max_steps",
-    "logger default_root_dir enable_autolog_hparams": "logs go to run_dir and to W&B (see wandb.*)",
-    "callbacks plugins": "plug-ins are listed under `regularisers`",
+    "logger default_root_dir enable_autolog_hparams": "logs go to run_dir, to W&B (see wandb.*) and to any `loggers`",
+    "callbacks plugins": "these are listed under `regularisers` and `callbacks`",
     "enable_checkpointing": "checkpoints are set under checkpoint.*",
     "min_epochs min_steps max_time": "a run's length is set by trainer.max_epochs and trainer.max_steps",
     "use_distributed_sampler reload_dataloaders_every_n_epochs": "the step plan decides what each rank loads",

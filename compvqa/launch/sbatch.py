@@ -60,7 +60,7 @@ def _new_job_folder(parent: Path) -> Path:
 def _freeze(folder: Path, script: str, configs: Mapping[str, Experiment]) -> Path:
     """Write the script beside a copy of the code and the configs, so that later edits do not reach the job."""
     files = source_files(kind for experiment in configs.values() for kind in experiment.plugin_classes())
-    files |= package_files(".yaml", ".html")
+    files |= package_files(".yaml", ".html", ".md")
     for name, path in files.items():
         (folder / "code" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / "code" / name)

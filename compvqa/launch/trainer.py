@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.strategies import DDPStrategy
 
 from compvqa.config import Config
@@ -31,6 +32,7 @@ _NOISE = (
     ".*isinstance\\(treespec, LeafSpec\\).*",
     ".*Trying to infer the `batch_size`.*",
     ".*it is recommended to use `Trainer\\(devices=1.*",  # its repeated rows are dropped here
+    ".*Checkpoint directory .* exists and is not empty.*",  # as it does whenever a run resumes
     ".*The `srun` command is available.*",
 )
 
@@ -63,6 +65,7 @@ def build_trainer(config: Config, *, unused_parameters: bool = False, **options:
     strategy: Any = "auto"
     if world_size(config) > 1:
         strategy = DDPStrategy(find_unused_parameters=unused_parameters or settings.strategy.endswith("_true"))
+    callbacks = options.get("callbacks", ())
     passed = settings.model_dump(exclude=_PLANNED)
     passed["devices"] = "auto" if settings.devices == -1 else settings.devices  # Lightning refuses -1 on a CPU
     try:
@@ -73,8 +76,8 @@ def build_trainer(config: Config, *, unused_parameters: bool = False, **options:
             plugins=[AtomicCheckpointIO(), environment],
             reload_dataloaders_every_n_epochs=1,
             use_distributed_sampler=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
+            enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
+            enable_progress_bar=any(isinstance(each, ProgressBar) for each in callbacks),
         )
     except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
         raise UserError(f"The trainer settings do not fit this machine: {first_line(error)}") from error

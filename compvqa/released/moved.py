@@ -122,7 +122,7 @@ MOVED = {
     "sources.limits": "sources.io.limits",
     "sources.mentions": "sources.questions.mentions",
     "sources.object_boxes": "sources.vision.object_boxes",
-    "sources.own_tables": "sources.datasets.own.reader sources.io.hub_tables",
+    "sources.own_tables": "sources.datasets.own.reader sources.io.rows.roles sources.io.hub_tables",
     "sources.paraphrases": "sources.questions.paraphrases",
     "sources.photos": "sources.vision.photos",
     "sources.pixels": "sources.vision.pixels",
@@ -149,6 +149,6 @@ MOVED = {
     "topology": "launch.topology",
     "trainer_settings": "configuration.trainer",
     "trainers": "launch.trainer",
-    "validation": "configuration.messages",
+    "validation": "sources.validation",
     "zero_shot": "run.zero_shot",
 }

@@ -7,25 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from compvqa.callbacks.control.checkpoints import Checkpoints
-from compvqa.callbacks.control.journal import Journal, numeric_scores
+from compvqa.callbacks.control.journal import Journal
 from compvqa.callbacks.control.run_logger import RunLogger
 from compvqa.callbacks.control.stop_signals import StopSignals
 from compvqa.callbacks.control.weight_average import WeightAverage
 from compvqa.config import Experiment
 from compvqa.datamodules import VqaDataModule
-from compvqa.evaluation.metrics.scorer import scorer_of
+from compvqa.evaluation.metrics.scorer import numeric_scores, scorer_of
 from compvqa.launch.trainer import accumulation, build_trainer
 from compvqa.lightning_modules import Backbone, VqaModule
-from compvqa.preparation import Prepared, look_up_words, on_local_disk, plan_training
+from compvqa.lightning_modules.checkpoint_format import SECTION
+from compvqa.preparation import Prepared, history_of, look_up_words, on_local_disk, plan_training, run_length
 from compvqa.run.answering import EvaluationProgress
 from compvqa.run.folder import RunFolder
-from compvqa.run.history import History
 from compvqa.run.leak_audit import audit_holdout
 from compvqa.run.restoring import backbone_weights, checkpoint_facts, restored_backbone
 from compvqa.sources.atomic import write_json
-from compvqa.sources.errors import Damaged
+from compvqa.sources.errors import Damaged, UserError, suggestion
 from compvqa.sources.progress import launcher_rank, notice
 
 
@@ -58,7 +59,8 @@ class Fitting:
         assert backbone is not None
         # An earlier release may have counted a table's answers otherwise, and the weights need their own list.
         corpus = replace(corpus, answers=backbone.blueprint.answers) if last else corpus
-        self.history = History.of(experiment, prepared.corpus)
+        self.history = history_of(experiment, prepared.corpus, last)
+        self._ended_early = last is not None and _stopped_early(last, run_length(experiment, corpus))
         backbone.settings = experiment.backbone_settings  # a resumed run may change those that affect no result
         look_up_words(backbone, corpus, prepared.mined)
         if backbone.settings.compile:
@@ -68,6 +70,7 @@ class Fitting:
         self._audit = audit_holdout(prepared, self._schedule) if corpus.holdout else None
 
         self.module = module = VqaModule(backbone, corpus.store.identity, config.optimiser, self._schedule)
+        module.reports = False
         self.data = VqaDataModule(corpus, config.data, backbone.tokeniser, self._schedule)
         self._logger = RunLogger(run.path, lambda: module.task_steps_done, experiment.approximations())
         self.trainer = self._build_trainer(callbacks)
@@ -80,11 +83,15 @@ class Fitting:
         control = [signals, journal, checkpoints]
         if config.optimiser.average:
             control.insert(0, WeightAverage(config.optimiser.average))
+        added, loggers = (
+            [each.build(self._run.path) for each in self._experiment.additions(name)]
+            for name in ("callbacks", "loggers")
+        )
         return build_trainer(
             config,
             unused_parameters=bool(self._schedule.auxiliary_draws),
-            callbacks=[*self._experiment.regularisers, *callbacks, *control, EvaluationProgress()],
-            logger=self._logger,
+            callbacks=[*self._experiment.regularisers, *callbacks, *added, *control, EvaluationProgress()],
+            logger=[self._logger, *loggers],
             max_epochs=len(self._schedule.validations),
             accumulate_grad_batches=accumulation(config),
             limit_val_batches=None if "val" in config.data.evaluate else 0,
@@ -99,6 +106,9 @@ class Fitting:
                 experiment, prepared.fingerprints(), steps=steps, mining=prepared.reports, sources=prepared.sources
             )
             self.module.origin = {"run": run.manifest()["id"], "history": self.history.saved()}
+            self.module.origin["experiment"] = experiment.config.model_dump()
+            for logger in self.trainer.loggers:
+                logger.log_hyperparams(experiment.flat())
             if self._audit:
                 write_json(run.path / "leak_audit.json", self._audit)
             self._logger.start(experiment.config.wandb, run.manifest()["id"], experiment.flat(), self._log_rows)
@@ -113,21 +123,49 @@ class Fitting:
 
     def fit(self) -> None:
         """Take the steps that are left."""
-        if self._position < self._schedule.stretch_ends[-1]:
-            self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self._start, weights_only=True)
+        if self._position < self._schedule.stretch_ends[-1] and not self._ended_early:
+            with _naming_unlogged_monitors(self.trainer):
+                self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self._start, weights_only=True)
 
     def load_reported_weights(self) -> dict[str, Any]:
         """Returns what the results must state about that checkpoint."""
         name = self._experiment.reported_checkpoint
         checkpoint = self._run.checkpoint(name)
         self.module.backbone.load_state_dict(backbone_weights(checkpoint))
-        return checkpoint_facts(self._experiment, name, checkpoint, self._prepared.sources)
+        self.module.averaged_weights = {}
+        facts = checkpoint_facts(self._experiment, name, checkpoint, self._prepared.sources)
+        if self._ended_early or self.trainer.should_stop:
+            last, planned = self._run.checkpoint("last"), self._schedule.validations[-1]
+            facts |= {"stopped_at": last[SECTION]["task_step"]} if _stopped_early(last, planned) else {}
+        return facts
 
     def log_results(self, metrics: Mapping[str, dict[str, Any]], example_splits: Sequence[str]) -> None:
         breakdowns = scorer_of(self._experiment.config.data.data_set).breakdowns
         entries = (numeric_scores(f"final/{entry}", scores, breakdowns) for entry, scores in metrics.items())
-        self._logger.log_results({name: value for entry in entries for name, value in entry.items()})
+        results = {name: value for entry in entries for name, value in entry.items()}
+        self._logger.log_results(results)
+        for logger in self.trainer.loggers[1:]:
+            logger.log_metrics(results, self.module.task_steps_done)
+            logger.finalize("success")
         self._logger.log_examples(example_splits)
+
+
+@contextmanager
+def _naming_unlogged_monitors(trainer: Trainer) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MisconfigurationException) as error:
+        logged = trainer.callback_metrics
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if (name := getattr(callback, "monitor", None)) and name not in logged and name in str(error):
+                raise UserError(
+                    f"A callback monitors '{name}', which is not logged. {suggestion(name, logged)}"
+                ) from error
+        raise
+
+
+def _stopped_early(checkpoint: Mapping[str, Any], planned: int) -> bool:
+    return checkpoint["callbacks"]["Checkpoints"].get("stopped_early_of") == planned
 
 
 def _check_best(run: RunFolder) -> None:

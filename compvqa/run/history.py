@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,15 @@ import torch
 
 from compvqa.config import Experiment
 from compvqa.evaluation.blind import learn_guesses
+from compvqa.run.folder.inputs import changed_inputs
+from compvqa.run.image_input import image_input
 from compvqa.run.notes import skipped_rows
-from compvqa.sources.corpus import Corpus
+from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.corpus.inputs import find_questions, open_table
-from compvqa.sources.corpus.leaks import Exposure
+from compvqa.sources.corpus.leaks import Exposure, Overlap, check_overlap
 from compvqa.sources.errors import UserError
+
+_HASHES = ("trained", "selected", "selected_before")
 
 
 @dataclass(frozen=True)
@@ -22,42 +26,96 @@ class History:
     """The past of some weights, as far as it is known.
 
     Attributes:
-        exposure: the questions that the weights have met here.
+        exposure: the questions that the weights have met in compvqa.
         guesses: what `blind` answers, by a question's first words.
         notes: what the results must say about it.
+        seen: the splits, such as `gqa/val`, that pre-trained weights among their ancestors saw, with those weights.
+        holdout: the hold-out whose answers they have never been shown.
     """
 
     exposure: Exposure | None = None
     guesses: Mapping[str, str] | None = None
     notes: Sequence[str] = ()
+    seen: Mapping[str, str] = field(default_factory=dict)
+    holdout: str | None = None
 
     @classmethod
     def of(cls, experiment: Experiment, corpus: Corpus) -> "History":
-        """Of the weights that the experiment ends with."""
-        data = corpus.settings
+        """Of the weights that the experiment ends with, leaving aside those of `init_from`."""
+        data, pretrained = corpus.settings, experiment.backbone_settings.pretrained
+        seen = (
+            dict.fromkeys(pretrained.seen, pretrained.weights) if pretrained and not experiment.config.init_from else {}
+        )
         if experiment.config.trainer.trains:
             guesses = learn_guesses(corpus.train, corpus.labelled_rows, data.data_set.answer_key)
-            return cls(Exposure.of(corpus, experiment.reported_checkpoint == "best"), guesses, skipped_rows(corpus))
+            exposure = Exposure.of(corpus, experiment.reported_checkpoint == "best")
+            return cls(exposure, guesses, skipped_rows(corpus), seen, data.holdout)
         with suppress(UserError):  # weights that are not trained here need no training split
             if not (data.holdout or data.set_aside) and (paths := find_questions(data, data.train).paths):
-                return cls(guesses=learn_guesses(open_table(data, data.train, paths), None, data.data_set.answer_key))
-        return cls()
+                table = open_table(data, data.train, paths)
+                return cls(guesses=learn_guesses(table, None, data.data_set.answer_key), seen=seen)
+        return cls(seen=seen)
+
+    @classmethod
+    def of_checkpoint(
+        cls, saved: Mapping[str, Any], trained: Experiment | None = None, manifest: Mapping[str, Any] | None = None
+    ) -> "History":
+        """One of an earlier release has none, so it is worked out from its run's data, if that is still there."""
+        if "history" in saved:
+            return cls.restored(saved["history"])
+        if trained and manifest:
+            data = trained.config.data.model_copy(update={"allow_overlap": True})
+            with suppress(UserError):
+                corpus = open_corpus(data, training=True, extract=image_input(trained).extractor())
+                if not [
+                    key for key in changed_inputs(corpus.fingerprints(), manifest) if key.endswith(f".{data.train}")
+                ]:
+                    return cls.of(trained, corpus)
+        pretrained = saved["backbone"].get("pretrained") or {}
+        note = "The weights' training data is not at hand, so these questions could not be compared with it."
+        return cls(notes=[note], seen=dict.fromkeys(pretrained.get("seen", ()), pretrained.get("weights", "")))
+
+    def after(self, earlier: "History", corpus: Corpus) -> "History":
+        """Of weights that started from those with the `earlier` history, and go on with this data."""
+        exposure, notes, holdout = self.exposure or earlier.exposure, [*earlier.notes, *self.notes], self.holdout
+        if self.exposure and earlier.exposure:
+            exposure = self.exposure.after(earlier.exposure)
+        if corpus.holdout and earlier.exposure and earlier.holdout != corpus.settings.holdout:
+            held_out = (
+                corpus.question_hashes(corpus.settings.train)[corpus.holdout.train_rows] if self.exposure else None
+            )
+            if held_out is None or np.isin(held_out, earlier.exposure.trained).any():
+                notes.append("The initial weights were trained without this hold-out, so `novel` is not novel to them.")
+                holdout = None
+        return History(
+            exposure,
+            self.guesses or earlier.guesses,
+            list(dict.fromkeys(notes)),
+            {**earlier.seen, **self.seen},
+            holdout,
+        )
 
     def without_selection(self) -> "History":
-        return replace(self, exposure=self.exposure and Exposure(self.exposure.trained))
+        if self.exposure is None:
+            return self
+        return replace(self, exposure=Exposure(self.exposure.trained, selected_before=self.exposure.selected_before))
+
+    def check(self, corpus: Corpus) -> dict[str, list[Overlap]]:
+        """Run the leak guard on the data's evaluation splits."""
+        return check_overlap(corpus, self.exposure) if self.exposure else {}
 
     def saved(self) -> dict[str, Any]:
         """As plain values and tensors, for a checkpoint."""
-        assert self.exposure is not None and self.guesses is not None
-        hashes = {name: torch.tensor(getattr(self.exposure, name).view(np.int64)) for name in ("trained", "selected")}
-        return {
-            **hashes,
-            "selected_from": self.exposure.selected_from,
-            "guesses": dict(self.guesses),
-            "notes": list(self.notes),
-        }
+        plain = {"guesses": self.guesses and dict(self.guesses), "notes": list(self.notes), "seen": dict(self.seen)}
+        if self.exposure is None:
+            return {**plain, "holdout": self.holdout}
+        hashes = {name: torch.tensor(getattr(self.exposure, name).view(np.int64)) for name in _HASHES}
+        return {**plain, "holdout": self.holdout, "selected_from": self.exposure.selected_from, **hashes}
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> "History":
-        trained, selected = (saved[name].numpy().view(np.uint64) for name in ("trained", "selected"))
-        return cls(Exposure(trained, selected, saved["selected_from"]), saved["guesses"], saved["notes"])
+        hashes: dict[str, Any] = {
+            name: saved[name].cpu().numpy().view(np.uint64).copy() for name in _HASHES if name in saved
+        }
+        exposure = Exposure(**hashes, selected_from=saved["selected_from"]) if hashes else None
+        return cls(exposure, saved["guesses"], saved["notes"], saved["seen"], saved["holdout"])

@@ -1,6 +1,6 @@
 """What a reader must know before quoting an entry of `metrics.json`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -19,25 +19,31 @@ def notes_on_the_run(experiment: Experiment, entry: str) -> Iterator[str]:
     if stand_in := config.data.stand_in:
         yield from stand_in.notes(entry)
     elif config.preset and issubclass(experiment.backbone_class, Backbone):
-        yield f"preset={config.preset} is a small model from random weights: no reproduction of a paper."
+        start = "" if config.init_from else " from random weights"
+        yield f"preset={config.preset} is a small model{start}: no reproduction of a paper."
     yield from config.data.data_set.notes(entry)
 
 
 def notes_on_the_data(
-    experiment: Experiment, entry: str, benchmark: Benchmark | None, extractor: str, holdout: HoldOut | None
+    experiment: Experiment,
+    entry: str,
+    benchmark: Benchmark | None,
+    extractor: str,
+    holdout: HoldOut | None,
+    seen: Mapping[str, str],
 ) -> Iterator[str]:
-    """`benchmark` is the one that the entry belongs to, and `extractor` what made the features."""
-    data, pretrained = experiment.config.data, experiment.backbone_settings.pretrained
+    """`benchmark` is the one that the entry belongs to, `extractor` made the features, and `seen` is the history's."""
+    data = experiment.config.data
     source = (
         benchmark.based_on if benchmark else "val" if entry == "novel" else data.origin_of(entry).removesuffix("_all")
     )
     if data.set_aside and entry in ("val", "novel"):
         source = data.train
         yield f"val is not the official split, but {data.set_aside:.0%} of the training images."
-    if pretrained and f"{data.name}/{source}" in pretrained.seen:
-        yield f"{pretrained.weights} was trained on {source} questions, so the {entry} score is inflated."
-    if entry == "novel" and pretrained and f"{data.name}/train" in pretrained.seen:
-        yield f"{pretrained.weights} was trained on the held-out labels, so this split is not novel to it."
+    if weights := seen.get(f"{data.name}/{source}"):
+        yield f"{weights} was trained on {source} questions, so the {entry} score is inflated."
+    if entry == "novel" and (weights := seen.get(f"{data.name}/train")):
+        yield f"{weights} was trained on the held-out labels, so this split is not novel to it."
     if extractor.startswith(("timm:", "detector:")):
         yield f"The features were extracted from photos ({extractor}), and are not the papers'."
     if entry == "novel" and holdout:
@@ -52,7 +58,7 @@ def notes_on_the_data(
 
 def notes_on_initial_weights(experiment: Experiment, backbone: Backbone) -> list[str]:
     untrained, answers = len(backbone.untrained_answers), len(backbone.blueprint.answers)
-    if experiment.backbone_settings.pretrained is None:
+    if not (experiment.backbone_settings.pretrained or experiment.config.init_from):
         return ["These weights are random: they were neither pre-trained nor trained here."]
     if untrained == answers:
         return ["The answer layer is random, so the score means nothing. Is backbone.pretrained.answers set?"]
@@ -68,19 +74,18 @@ def skipped_rows(corpus: Corpus) -> list[str]:
     return [f"Unusable training rows were skipped: {report['skipped']}. The first: {report['first_skipped']}"]
 
 
-def notes_on_renamed_splits(experiment: Experiment, corpus: Corpus, split: str) -> Iterator[str]:
+def notes_on_renamed_splits(seen: Mapping[str, str], corpus: Corpus, split: str) -> Iterator[str]:
     """Pre-trained weights name the splits that they saw, and `data.files` can give those questions any name."""
-    data, pretrained = corpus.settings, experiment.backbone_settings.pretrained
-    if pretrained is None or split not in data.files:
-        return
-    for name, _, source in (each.partition("/") for each in pretrained.seen):
+    data = corpus.settings
+    for key, weights in seen.items() if split in data.files else ():
+        name, _, source = key.partition("/")
         if (
             name == data.name
             and source in data.data_set.splits
             and source != split
             and _asks_from(corpus, split, source)
         ):
-            yield f"{pretrained.weights} was trained on {source} questions, so the {split} score is inflated."
+            yield f"{weights} was trained on {source} questions, so the {split} score is inflated."
 
 
 def _asks_from(corpus: Corpus, split: str, source: str) -> bool:

@@ -21,7 +21,6 @@ from compvqa.run.notes import notes_on_renamed_splits, notes_on_the_data, notes_
 from compvqa.run.published import published_figures
 from compvqa.sources.atomic import atomic_file, write_json, write_text
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.corpus.leaks import check_overlap
 from compvqa.sources.datasets import Question
 from compvqa.sources.language.concept_words import ConceptMatcher
 from compvqa.sources.questions.skills import skill_of
@@ -62,7 +61,7 @@ def write_results(
         history: that of the weights, if it is not the experiment's own.
     """
     history = history or History.of(experiment, corpus)
-    overlaps = check_overlap(corpus, history.exposure) if history.exposure else {}
+    overlaps = history.check(corpus)
     blind = _blind_scores(corpus, history.guesses) if history.guesses else {}
     benchmarks, answered = scored_benchmarks(corpus), as_answered(corpus, outputs.answers)
     _write_records(run, corpus, outputs, benchmarks)
@@ -85,14 +84,15 @@ def write_results(
             *outputs.notes,
             *notes_on_the_run(experiment, entry),
             *(owner.notes(entry, answered, facts["selected_on"]) if owner else ()),
-            *notes_on_the_data(experiment, entry, owner, corpus.store.extractor, corpus.holdout),
+            *notes_on_the_data(experiment, entry, owner, corpus.store.extractor, corpus.holdout, history.seen),
             *scores.pop("notes", ()),
             *history.notes,
+            *(f"A callback stopped training early, at step {facts[key]}." for key in facts if key == "stopped_at"),
             *(each.note for each in met),
         ]
         if entry in corpus.settings.evaluate:
             has_answer_list = issubclass(experiment.backbone_class, Backbone)
-            notes += notes_on_renamed_splits(experiment, corpus, entry)
+            notes += notes_on_renamed_splits(history.seen, corpus, entry)
             notes += check_split(corpus, entry, outputs.answers[entry], scores, has_answer_list)
         scores |= {"features": corpus.store.extractor, **facts, "notes": notes}
     for name, text in (file for benchmark in benchmarks for file in benchmark.extra_files(answered).items()):

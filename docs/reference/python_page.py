@@ -16,10 +16,10 @@ OPENING = """# Python interface
 
 `make docs` writes this page from the code. To change a description, edit that docstring or comment.
 
-For worked examples, see [Experiments](../experiments.md#from-python), and the pages on adding your own
-[backbone](../own-backbone.md), [regulariser](../own-regulariser.md), or [data set and benchmark](../own-data.md). The
-[glossary](../glossary.md) has the terms. Members that come from torch, Lightning or pydantic are left out. A subclass
-must write the methods marked *abstract*.
+For worked examples, see [the library](../library.md), [Experiments](../experiments.md#from-python), and the pages on
+adding your own [backbone](../own-backbone.md), [regulariser](../own-regulariser.md), or
+[data set and benchmark](../own-data.md). The [glossary](../glossary.md) has the terms. Members that come from torch,
+Lightning or pydantic are left out. A subclass must write the methods marked *abstract*.
 
 In tensor shapes, B is the number of rows in a micro-batch, L of tokens, R of regions and A of answers, and d is the
 width of the states. Masks are True on real positions."""
@@ -27,11 +27,13 @@ width of the states. Masks are True on real positions."""
 GROUPS = {
     "Running": """config.load_experiment config.Experiment training.train evaluating.evaluate_run
         evaluating.evaluate_initial_weights asking.ask run.folder.RunFolder sources.errors.UserError""",
+    "Trained models": "library.model.load library.model.Model",
+    "Losses in plain torch": "losses.*",
     "Sweeps and comparisons": """configuration.sweep.load_sweep configuration.sweep.Sweep sweeps.run_sweep
         commands.compare.compare_folders""",
     "Backbones and regularisers": "lightning_modules.* sources.settings.Settings",
     "Built-in regularisers": "callbacks.*",
-    "Batches and the step plan": "datamodules.* datamodules.tokeniser.word_level_definition",
+    "DataModules, batches and the step plan": "datamodules.* datamodules.tokeniser.word_level_definition",
     "Mining and the cache": "mining.* sources.cache.build_once sources.cache.Artefact",
     "Prepared data": "sources.corpus.* sources.questions.table.QuestionTable",
     "Data sets and scorers": "sources.datasets.* evaluation.metrics.*",

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -97,3 +97,22 @@ def scorer_of(data_set: DataSet) -> Scorer:
 
 def built_in_scorers() -> list[type[Scorer]]:
     return list(dict.fromkeys(scorer_class(data_set_class(name)) for name in DATA_SETS))
+
+
+def numeric_scores(split: str, scores: dict[str, Any], breakdowns: Sequence[str] | None = None) -> dict[str, float]:
+    """A scorer's figures under flat names, such as `val/accuracy` and `val/<breakdown>/<group>`.
+
+    Args:
+        breakdowns: the ones to include; by default those that the built-in scorers log.
+    """
+    if breakdowns is None:
+        breakdowns = [name for scorer in built_in_scorers() for name in scorer.breakdowns]
+    flat: dict[str, float] = {}
+    for name, value in scores.items():
+        if isinstance(value, dict) and name in breakdowns:
+            flat |= {f"{split}/{name}/{key}": group["accuracy"] for key, group in value.items()}
+        elif name == "grounding_recall":
+            flat |= numeric_scores(f"{split}/{name}", value)
+        elif isinstance(value, float):
+            flat[f"{split}/{name}"] = value
+    return flat

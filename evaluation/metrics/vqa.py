@@ -8,8 +8,9 @@ from typing import Any, get_args
 from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scorer import Scorer, add_file_arguments
 from compvqa.evaluation.metrics.scores import Matching, Mean, MeanPerKey
-from compvqa.sources.datasets.own import ColumnSettings, read_own_table
+from compvqa.sources.datasets.own import read_own_table
 from compvqa.sources.errors import UserError
+from compvqa.sources.io.rows.roles import named_columns
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.same_answer import answer_key
 from compvqa.sources.questions.vqa_text import (
@@ -124,7 +125,5 @@ class TableScorer(VqaScorer):
         parser.add_argument("--columns", nargs="+", default=[], metavar="ROLE=NAME", help=text)
 
     def _truth(self, options: Namespace) -> Iterable[Question]:
-        named = dict(word.partition("=")[::2] for word in getattr(options, "columns", ()))
-        if not all(role in ColumnSettings.model_fields and name for role, name in named.items()):
-            raise UserError("--columns takes ROLE=NAME, where the roles are image, question, answer and id.")
-        return read_own_table(ColumnSettings(**named), options.truth) if named else super()._truth(options)
+        named = getattr(options, "columns", ())
+        return read_own_table(named_columns(named), options.truth) if named else super()._truth(options)

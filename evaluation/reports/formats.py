@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from compvqa.evaluation.reports.comparison import POOLED, Cell, Comparison
 from compvqa.evaluation.reports.text_tables import text_table
+from compvqa.sources.io.rows.cells import inert
 
 LEGEND = (
     "Percent: mean ± standard deviation over n seeds. Δ is the difference from the baseline, with its paired "
@@ -88,9 +89,6 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    def inert(text: str) -> str:  # a spreadsheet would run it as a formula
-        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
     text = io.StringIO()
     writer = csv.writer(text)
     figures = ["mean", "standard_deviation", "seeds", "difference", "low", "high", "published"]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
 import numpy as np
+import pyarrow as pa
 import torch
 from pydantic import Field, PositiveInt
 
@@ -16,6 +17,7 @@ from compvqa.mining.encoders.text_encoders import TextEncoderSettings, TextVecto
 from compvqa.mining.references.author_references import write_author_refsets
 from compvqa.mining.references.ccc_search import Contexts, random_references
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
+from compvqa.mining.tables import lists_of, questions_at
 from compvqa.sources.cache import Artefact, build_once
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.language.concept_words import masked_text
@@ -73,6 +75,20 @@ class CccReferences(MiningStep):
     def check(self, corpus: Corpus) -> None:
         if self.reads_photos():
             self._images.photo_paths(corpus)
+
+    def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
+        """Each target question and its `concept`, with the ids of its `positives` and of both kinds of negative."""
+        mentions, ids = Mentions(mine.mined["concepts"]), mine.corpus.train.column("id")
+        targets, positives, negatives = (
+            np.asarray(artefact.array(name)) for name in ("targets", "positives", "negatives")
+        )
+        columns = {
+            "concept": pa.array(mentions.concepts).take(mentions.concept[targets]),
+            "positives": lists_of(ids, np.where(positives >= 0, mentions.row[positives], -1)),
+            "first_negatives": lists_of(ids, negatives[:, 0]),
+            "second_negatives": lists_of(ids, negatives[:, 1]),
+        }
+        return pa.table(questions_at(mine.corpus.train, mentions.row[targets]) | columns)
 
     def build(self, mine: Mine) -> Artefact:
         settings, mentions = self.settings, Mentions(mine.mined["concepts"])

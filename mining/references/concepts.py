@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
+import pyarrow as pa
 from pydantic import PositiveInt
 
 from compvqa.mining.references.author_references import author_mentions, require_author_labels
 from compvqa.mining.references.spacy_models import DEFAULT_MODEL, load_tagger
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
+from compvqa.mining.tables import questions_at
 from compvqa.sources.cache import Artefact, build_once, digest
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
@@ -23,6 +25,7 @@ from compvqa.sources.io.files import locate, read_lines
 from compvqa.sources.language.concept_words import ConceptMatcher, plurals, singular, words_of
 from compvqa.sources.language.content_words import UNGROUNDABLE
 from compvqa.sources.progress import progress
+from compvqa.sources.questions.mentions import Mentions
 from compvqa.sources.questions.skills import implies_absence
 from compvqa.sources.settings import Text
 from compvqa.sources.shards import run_shards
@@ -57,6 +60,13 @@ class Concepts(MiningStep):
             self._listed(corpus)
         if self.settings.source == "authors":
             require_author_labels(corpus.settings.data_set, "mining.concepts.source=authors")
+
+    def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
+        """Each question and a `concept` that it mentions, from the character `start` up to `end`."""
+        mentions = Mentions(artefact)
+        start, end = mentions.first_spans().T
+        found = {"concept": pa.array(mentions.concepts).take(mentions.concept), "start": start, "end": end}
+        return pa.table(questions_at(mine.corpus.train, mentions.row) | found | {"present": mentions.present})
 
     def build(self, mine: Mine) -> Artefact:
         corpus = mine.corpus

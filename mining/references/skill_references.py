@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
+import pyarrow as pa
 import torch
 from pydantic import PositiveInt
 
@@ -14,6 +15,7 @@ from compvqa.mining.encoders.neighbours import blocks
 from compvqa.mining.encoders.text_encoders import TextEncoderSettings, TextVectors
 from compvqa.mining.references.author_references import write_author_skill_refsets
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
+from compvqa.mining.tables import lists_of, questions_at
 from compvqa.sources.cache import Artefact, build_once
 from compvqa.sources.errors import UserError
 from compvqa.sources.language.concept_words import masked_text
@@ -47,6 +49,12 @@ class SkillReferences(MiningStep):
     def fetch(self, root: Path) -> None:
         if self.settings.selection == "nearest":
             self._texts.fetch()
+
+    def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
+        """Each training question, with the ids of its `positives` and `negatives`."""
+        train = mine.corpus.train
+        references = {name: lists_of(train.column("id"), artefact.array(name)) for name in ("positives", "negatives")}
+        return pa.table(questions_at(train) | references)
 
     def build(self, mine: Mine) -> Artefact:
         settings, mentions, rows = self.settings, Mentions(mine.mined["concepts"]), len(mine.corpus.train)

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from pydantic import PositiveInt
 
 from compvqa.mining.encoders.image_encoders import ImageEncoderSettings, ImageVectors
 from compvqa.mining.encoders.neighbours import nearest_others, unit_vectors
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
+from compvqa.mining.tables import lists_of
 from compvqa.sources.cache import Artefact, build_once
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
@@ -39,6 +41,11 @@ class ImageSupports(MiningStep):
         if len(corpus.train.image_ids) < 2:
             raise UserError("Image supports need at least two training images.")
         self._vectors.photo_paths(corpus)
+
+    def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
+        """Each training `image_id`, with the ids of its `supports`, the nearest first."""
+        ids = pa.array(mine.corpus.train.image_ids.tolist())
+        return pa.table({"image_id": ids, "supports": lists_of(ids, artefact.array("supports"))})
 
     def build(self, mine: Mine) -> Artefact:
         images = len(mine.corpus.train.image_ids)

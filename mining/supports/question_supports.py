@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 from pydantic import Field, PositiveInt
 
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.mining.supports.paraphrase_filters import FILTERS, FilterSettings, first_fault
 from compvqa.mining.supports.translation import Translator, TranslatorSettings, back_translate
+from compvqa.mining.tables import lists_of
 from compvqa.sources.cache import Artefact, build_once
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import sha256
 from compvqa.sources.io.files import locate
-from compvqa.sources.io.packed_texts import TextWriter
+from compvqa.sources.io.packed_texts import Texts, TextWriter
 from compvqa.sources.progress import progress
 from compvqa.sources.questions.paraphrases import read_paraphrases
 from compvqa.sources.settings import Text
@@ -74,6 +76,11 @@ class QuestionSupports(MiningStep):
             **settings.model_dump(include={"size", "filters"}),
         }
         return build_once("question_supports", key, write)
+
+    def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
+        """Each distinct training `question`, with the texts of its `supports`."""
+        supports = lists_of(pa.array(iter(Texts(artefact.folder)), pa.large_string()), artefact.array("supports"))
+        return pa.table({"question": mine.corpus.train.distinct_texts()[0], "supports": supports})
 
     def check_mined(self, artefact: Artefact) -> None:
         if artefact.report["only_themselves"] == artefact.report["questions"]:

@@ -1,6 +1,6 @@
 """The leak guard: no question is scored unnoticed if the weights were trained or selected on it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +17,13 @@ class Exposure:
         trained: [n] uint64, sorted.
         selected: the same for the questions that chose their checkpoint; empty if none did.
         selected_from: the fingerprint of the table that those came from.
+        selected_before: the questions that chose the weights that these started from.
     """
 
     trained: np.ndarray
     selected: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     selected_from: str | None = None
+    selected_before: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @classmethod
     def of(cls, corpus: Corpus, selects: bool) -> "Exposure":
@@ -33,6 +35,11 @@ class Exposure:
         return cls(
             trained, np.unique(corpus.question_hashes("val")[rows]), str(corpus.tables["val"].artefact.fingerprint)
         )
+
+    def after(self, earlier: "Exposure") -> "Exposure":
+        """Of weights that started from those with the `earlier` exposure."""
+        chose = np.union1d(earlier.selected, earlier.selected_before)
+        return replace(self, trained=np.union1d(self.trained, earlier.trained), selected_before=chose)
 
 
 class Overlap(NamedTuple):
@@ -53,9 +60,11 @@ def check_overlap(corpus: Corpus, exposure: Exposure) -> dict[str, list[Overlap]
     settings, found = corpus.settings, dict[str, list[Overlap]]()
     for split in settings.evaluation_splits:
         hashes, found[split] = corpus.question_hashes(split), []
-        # What is drawn from val says so itself, in `selected_on`.
-        selected = exposure.selected[: 0 if settings.origin_of(split).removesuffix("_all") == "val" else None]
-        is_val = corpus.tables[split].artefact.fingerprint == exposure.selected_from
+        is_from_val = settings.origin_of(split).removesuffix("_all") == "val"
+        is_val = is_from_val or corpus.tables[split].artefact.fingerprint == exposure.selected_from
+        # What is drawn from val says in `selected_on` that it chose these weights, but not that it chose their start.
+        earlier = np.setdiff1d(exposure.selected_before, exposure.selected)
+        selected = earlier if is_from_val else np.union1d(earlier, exposure.selected)
         for verb, met, is_meant in (
             ("trained", exposure.trained, split == settings.train),
             ("selected", selected, is_val),

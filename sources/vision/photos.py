@@ -37,14 +37,19 @@ def load_photo(path: Path) -> Image.Image:
         with Image.open(path) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            photo = ImageOps.exif_transpose(stored)
-        if photo.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip to white
-            photo = Image.fromarray(_in_eight_bits(np.asarray(photo)))
-        if photo.has_transparency_data:
-            photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-        return photo.convert("RGB")
+            return in_rgb(stored)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot decode the photo {path}: {error}. Replace the file.") from error
+
+
+def in_rgb(photo: Image.Image) -> Image.Image:
+    """As `load_photo`, for one that is open already."""
+    photo = ImageOps.exif_transpose(photo)
+    if photo.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip to white
+        photo = Image.fromarray(_in_eight_bits(np.asarray(photo)))
+    if photo.has_transparency_data:
+        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
+    return photo.convert("RGB")
 
 
 def _in_eight_bits(values: np.ndarray) -> np.ndarray:

@@ -66,13 +66,17 @@ class VisualStore:
 
     def gather(self, rows: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Zero-padded features [n, R, width] and boxes [n, R, 4], and a mask [n, R], True on real regions."""
-        images = [self.regions(row) for row in rows]
-        counts = np.array([len(boxes) for _, boxes in images])
-        features = np.zeros((len(images), counts.max(), self.width), images[0][0].dtype)
-        boxes = np.zeros((len(images), counts.max(), 4), np.float32)
-        for index, (image, count) in enumerate(zip(images, counts, strict=True)):
-            features[index, :count], boxes[index, :count] = image
-        return features, boxes, np.arange(counts.max()) < counts[:, None]
+        return padded([self.regions(row) for row in rows])
+
+
+def padded(images: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As `VisualStore.gather`, from each image's features and boxes."""
+    counts = np.array([len(boxes) for _, boxes in images])
+    features = np.zeros((len(images), counts.max(), images[0][0].shape[1]), images[0][0].dtype)
+    boxes = np.zeros((len(images), counts.max(), 4), np.float32)
+    for index, (image, count) in enumerate(zip(images, counts, strict=True)):
+        features[index, :count], boxes[index, :count] = image
+    return features, boxes, np.arange(counts.max()) < counts[:, None]
 
 
 class FromPhotos(VisualStore):

@@ -132,6 +132,9 @@ class RunFolder:
         before, now = (binding(each.flat()) for each in (self.experiment(), experiment))
         if now["checkpoint.report"] == "last" and not self.finished:  # the way on, if best.ckpt is lost
             before["checkpoint.report"] = "last"
+        before["init_from"], now["init_from"] = (
+            bool(each.config.init_from) for each in (self.experiment(), experiment)
+        )
         self._refuse_changes("settings", before, now)
         self.check_code(experiment)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
@@ -16,10 +17,12 @@ from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, Clas
 from compvqa.lightning_modules.backbones.common import packing
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
-from compvqa.sources.io.files import locate, read_lines
+from compvqa.sources.io.files import locate, open_utf8, read_lines
 from compvqa.sources.language.glove import glove_file, glove_vectors
-from compvqa.sources.progress import notice
+from compvqa.sources.progress import notice, progress
 from compvqa.sources.settings import Text
+
+_EXPORTED_WORDS = 30_000
 
 
 class WordSettings(BackboneSettings):
@@ -77,6 +80,20 @@ class WordBackbone(ClassifierBackbone):
             vectors, found = self._glove_vectors(self.settings.glove, root, words)
             self.tokeniser.extend(list(compress(words, found.tolist())))
             self.looked_up = torch.cat([self.looked_up, vectors[found].to(self.looked_up)])
+
+    def export_files(self, folder: Path, root: Path, texts: Iterable[str]) -> dict[str, Any]:
+        """GloVe's file is gigabytes, and lists the commonest words first."""
+        if not self.settings.glove:
+            return {}
+        wanted, path = (
+            {word.encode() for word in self.tokeniser.new_words(texts)},
+            glove_file(self.settings.glove, root),
+        )
+        with open_utf8(path) as source, (folder / "word_vectors.txt").open("wb") as file:
+            for number, line in enumerate(progress(source, f"reading {path.name}", unit=" words")):
+                if number < _EXPORTED_WORDS or line.partition(b" ")[0] in wanted:
+                    file.write(line)
+        return {"glove": "word_vectors.txt"}
 
     def _glove_vectors(self, source: str, root: Path, words: list[str]) -> tuple[Tensor, Tensor]:
         """Vectors [n, word_width], and which of the words GloVe has [n]."""

@@ -12,38 +12,17 @@ from compvqa.sources.io.hub_tables import picture_id
 from compvqa.sources.io.rows import table_records
 from compvqa.sources.io.rows.cells import cell_text, id_text, is_blank, listed
 from compvqa.sources.io.rows.columns import NoSuchColumn, either, required_roles
+from compvqa.sources.io.rows.roles import ColumnSettings
 from compvqa.sources.questions.answers import commonest
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.same_answer import answer_key
-from compvqa.sources.settings import Settings, Text
 
-_USUAL_NAMES = {
-    "image": ("image", "image_path", "image_id", "img_name", "img_id", "file_name", "image_name", "image_file", "img"),
-    "question": ("question", "sent"),
-    "answer": ("answers", "answer", "direct_answers", "multiple_choice_answer"),
-    "id": ("question_id", "id"),
-}
 _MOST_SKIPPED = 0.5
 _HOW_TO_NAME = (
     "Name the columns with data.columns={image: NAME, question: NAME, answer: NAME}. "
     "If they have no names, give each one's position, counted from 0, as in {image: 0, question: 1, answer: 2}. "
     "`compvqa score table` takes them as --columns image=NAME question=NAME answer=NAME."
 )
-
-
-class ColumnSettings(Settings):
-    """Each role's column, by name or by position from 0, where it does not have one of the usual names."""
-
-    image: Text | None = None  # the column with a photo's path, an image id or an embedded picture
-    question: Text | None = None  # the column with the question's text
-    answer: Text | None = None  # the column with one answer, or with a list of several annotators' answers
-    id: Text | None = None  # the column with the question's id; without one, the rows are numbered
-
-    def names(self) -> dict[str, tuple[str, ...]]:
-        return {role: (name,) if name else _USUAL_NAMES[role] for role, name in self.model_dump().items()}
-
-    def required(self) -> list[str]:
-        return [role for role, name in self.model_dump().items() if name or role in ("image", "question")]
 
 
 def read_own_table(columns: ColumnSettings, paths: Sequence[Path]) -> Iterator[Question]:

@@ -54,3 +54,8 @@ def listed(cell: Any) -> Any:
         if isinstance(found := ast.literal_eval(re.sub(r"\}\s+\{", "}, {", cell)), list):
             return found
     return cell
+
+
+def inert(text: str) -> str:
+    """For a CSV: a spreadsheet would run a text that starts like a formula. A negative number is none."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(_NUMBER, text) else text

@@ -1,6 +1,7 @@
 """Checks values against a settings class, and words what is wrong for the person who typed it."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar, get_args
 
@@ -18,6 +19,17 @@ def validated(kind: type[S], values: Any, prefix: str = "") -> S:
     except ValidationError as error:
         problems = dict.fromkeys(_describe(kind, problem, prefix) for problem in error.errors())
         raise UserError("\n".join(problems)) from error
+
+
+def plain_values(values: Any) -> Any:
+    """Keywords as a YAML file would give them: paths as text, tuples as lists, and settings as mappings."""
+    if isinstance(values, BaseModel):
+        return values.model_dump()
+    if isinstance(values, Mapping):
+        return {name: plain_values(value) for name, value in values.items()}
+    if isinstance(values, list | tuple):
+        return list(map(plain_values, values))
+    return os.fspath(values) if isinstance(values, os.PathLike) else values
 
 
 def _describe(kind: type[BaseModel], problem: Any, prefix: str) -> str:

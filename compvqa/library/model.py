@@ -1,0 +1,156 @@
+"""A trained model that answers questions, with no Trainer and no data set."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from omegaconf import OmegaConf
+from PIL import Image
+
+from compvqa.configuration.compose import parse_overrides
+from compvqa.datamodules import Regions
+from compvqa.library.export import write_export
+from compvqa.library.images import Found, ImageReader
+from compvqa.library.saved import Saved, open_saved
+from compvqa.lightning_modules import Fused
+from compvqa.run.restoring import restored_backbone
+from compvqa.sources.errors import UserError
+from compvqa.sources.progress import progress
+from compvqa.sources.vision.store import padded
+
+AnyImage = str | int | Path | Image.Image
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "bf16": torch.bfloat16, "16-mixed": torch.float16, "16": torch.float16}
+
+
+def load(source: str | Path, overrides: Sequence[str] = (), device: str | torch.device | None = None) -> "Model":
+    """Open a finished run, a checkpoint or an export.
+
+    Args:
+        overrides: `key=value` texts under `data`, which say where stored images are, as `data.root=/data/gqa` does.
+        device: by default the GPU, if there is one.
+    """
+    saved, changes = open_saved(source), parse_overrides(overrides)
+    if set(changes) - {"data"} or (changes and "data" not in saved.config):
+        raise UserError("Only settings under `data` can be changed, and only for weights that record theirs.")
+    config: Any = OmegaConf.to_container(OmegaConf.merge(saved.config, changes))
+    return Model(replace(saved, config=config), device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+class Model:
+    """A trained model. `compvqa.load` makes one.
+
+    Attributes:
+        backbone: the network, in evaluation mode.
+        answers: its answer list.
+        metrics: its scores and their notes, as in `metrics.json`; empty for a lone checkpoint.
+    """
+
+    def __init__(self, saved: Saved, device: str | torch.device) -> None:
+        self._saved, self._device = saved, torch.device(device)
+        self.backbone = restored_backbone(saved.checkpoint).to(device).eval()
+        self.answers, self.metrics = self.backbone.blueprint.answers, saved.metrics
+        self._images = ImageReader(saved, self.backbone.settings, str(device))
+
+    @property
+    def reads_photos(self) -> bool:
+        """Whether it can answer about a new photo. Otherwise it needs the ids of images in its feature files."""
+        return self._images.reads_photos
+
+    def predict(
+        self,
+        images: AnyImage | Sequence[AnyImage],
+        questions: str | Sequence[str],
+        top: int | None = None,
+        batch_size: int = 64,
+    ) -> list[Any]:
+        """One answer for each pair of image and question. Each distinct image is encoded once.
+
+        Args:
+            images: paths, PIL images or the ids of stored images. A single one goes with every question.
+            questions: a single one is asked of every image.
+            top: give for each pair its best `top` answers, each with its sigmoid score. A generative model has one
+                answer, and no score.
+            batch_size: the most questions, and the most images, on the device at once.
+        """
+        pictures, texts = _paired(images, questions)
+        if batch_size < 1 or (top is not None and top < 1):
+            raise UserError("top and batch_size must be at least 1.")
+        rows_of = defaultdict(list)
+        for row, image in enumerate(pictures):
+            rows_of[id(image) if isinstance(image, Image.Image) else str(image)].append(row)
+        groups = list(rows_of.values())
+        found = self._images.find_all([pictures[rows[0]] for rows in groups])
+        self.backbone.look_up_words(texts, self._root())
+        answers: dict[int, Any] = {}
+        with progress(None, "answering", total=len(texts), unit=" questions") as bar, torch.no_grad():
+            for start in range(0, len(groups), batch_size):
+                part = slice(start, start + batch_size)
+                for batch in self._answered(found[part], groups[part], texts, top, batch_size):
+                    answers |= batch
+                    bar.update(len(batch))
+        return [answers[row] for row in range(len(texts))]
+
+    def export(self, folder: str | Path) -> Path:
+        """Write the weights, a config and a model card to a new folder, which `compvqa.load` opens anywhere."""
+        return write_export(self._saved, Path(folder).expanduser(), self._images, self._root())
+
+    def _answered(
+        self, images: Sequence[Found], groups: Sequence[list[int]], texts: Sequence[str], top: int | None, size: int
+    ) -> Iterator[dict[int, Any]]:
+        backbone, regions = self.backbone, Regions(*map(torch.from_numpy, padded(self._images.regions(images))))
+        pairs = [(place, row) for place, rows in enumerate(groups) for row in rows]
+        with self._precision():
+            encoded = backbone.encode_image(move_data_to_device(regions, self._device))
+        for start in range(0, len(pairs), size):
+            places, rows = zip(*pairs[start : start + size], strict=True)
+            tokens = move_data_to_device(backbone.tokeniser([texts[row] for row in rows]), self._device)
+            with self._precision():
+                fused = backbone.fuse(
+                    backbone.encode_question(tokens), encoded[torch.tensor(places, device=self._device)]
+                )
+                found = (
+                    backbone.answer(fused)
+                    if top is None
+                    else [backbone.best_answers(_row(fused, n), top) for n in range(len(rows))]
+                )
+            yield dict(zip(rows, found, strict=True))
+
+    def _precision(self) -> Any:
+        """As in the run's own evaluation, where the device allows it."""
+        dtype = _AUTOCAST.get(str(self._saved.config.get("trainer", {}).get("precision")))
+        usable = dtype is not None and (self._device.type == "cuda" or dtype == torch.bfloat16)
+        return torch.autocast(self._device.type, dtype, enabled=usable)
+
+    def _root(self) -> Path:
+        """Where the files that the backbone's settings name are looked for."""
+        if self._saved.is_export:
+            return self._saved.path
+        with suppress(UserError):  # the data set's plug-in need not be here
+            if self._images.data and not self._images.data.stand_in:
+                return self._images.data.data_set.root
+        return Path()
+
+
+def _paired(images: Any, questions: Any) -> tuple[list[Any], list[str]]:
+    one_image, one_question = isinstance(images, str | int | Path | Image.Image), isinstance(questions, str)
+    pictures, texts = [images] if one_image else list(images), [questions] if one_question else list(questions)
+    pictures, texts = pictures * (len(texts) if one_image else 1), texts * (len(pictures) if one_question else 1)
+    if len(pictures) != len(texts):
+        raise UserError(
+            f"There are {len(pictures)} images and {len(texts)} questions. Give one image for each question."
+        )
+    if blank := [row for row, text in enumerate(texts) if not isinstance(text, str) or not text.strip()]:
+        raise UserError(f"The question at index {blank[0]} is {texts[blank[0]]!r}, and should be text.")
+    return pictures, texts
+
+
+def _row(fused: Fused, row: int) -> Fused:
+    part = slice(row, row + 1)
+    return Fused(
+        fused.words[part], fused.regions[part], fused.summary[part], {k: x[part] for k, x in fused.extras.items()}
+    )

@@ -1,0 +1,102 @@
+"""Opens trained weights in any of their three forms: a run folder, a checkpoint or an export."""
+
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+from compvqa.configuration.compose import shipped
+from compvqa.lightning_modules.checkpoint_format import SECTION, checkpoint_fingerprint, read_checkpoint
+from compvqa.run.folder import RunFolder
+from compvqa.run.folder.files import read_config
+from compvqa.run.history import History
+from compvqa.sources.atomic import read_json
+from compvqa.sources.cache import check_format, digest
+from compvqa.sources.cache.checksums import first_damaged
+from compvqa.sources.errors import Damaged, UserError
+
+EXPORT_FORMAT_VERSION = 1
+CONFIG, WEIGHTS, HISTORY, EXTRACTOR = "config.json", "model.safetensors", "history.safetensors", "extractor"
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Trained weights, and what is known about them.
+
+    Attributes:
+        path: as the user named it.
+        checkpoint: as a checkpoint file holds it.
+        config: the settings that it was trained with.
+        metrics: its scores, as in `metrics.json`.
+        run: the run that it belongs to.
+        is_export: the files that its settings name are in its own folder.
+    """
+
+    path: Path
+    checkpoint: Mapping[str, Any]
+    config: dict[str, Any]
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    run: RunFolder | None = None
+    is_export: bool = False
+
+    @property
+    def section(self) -> Mapping[str, Any]:
+        return self.checkpoint[SECTION]
+
+    def history(self) -> History:
+        if "history" not in self.section and self.run:
+            with suppress(UserError):  # its plug-ins may not be here
+                return History.of_checkpoint(self.section, self.run.experiment(), self.run.manifest())
+        return History.of_checkpoint(self.section)
+
+
+def open_saved(source: str | Path, key: str = "") -> Saved:
+    """`key` is the setting that names it, for messages."""
+    path, start = Path(source).expanduser(), f"{key}: " * bool(key)
+    if path.is_file():
+        checkpoint, run = read_checkpoint(path), RunFolder(path.absolute().parent.parent)
+        if "experiment" in checkpoint[SECTION] or not run.exists:
+            return Saved(path, checkpoint, checkpoint[SECTION].get("experiment", {}))
+        return Saved(path, checkpoint, read_config(run.path, run.manifest()), run=run)
+    if (run := RunFolder(path)).exists:
+        if not (run.finished and run.checkpoints.exists()):
+            raise UserError(f"{start}{path} is not a finished training run. Finish it, or name one of its checkpoints.")
+        config = read_config(path, run.manifest())
+        return Saved(path, run.checkpoint(_reported(config)), config, run.metrics(), run)
+    if (path / CONFIG).exists():
+        return _open_export(path)
+    hint = " An experiment has no weights of its own until it is trained." * (str(source) in shipped())
+    raise UserError(f"{start}'{source}' is no run folder, checkpoint or export.{hint}")
+
+
+def saved_fingerprint(source: str) -> str | None:
+    """Of the weights' content; None if they are not there, or cannot be read."""
+    path = Path(source).expanduser()
+    with suppress(UserError, OSError, KeyError, zipfile.BadZipFile):
+        if (run := RunFolder(path)).exists:
+            path = run.checkpoints / f"{_reported(read_config(path, run.manifest()))}.ckpt"
+        return read_json(path / CONFIG)["files"][WEIGHTS][:20] if path.is_dir() else checkpoint_fingerprint(path)
+    return None
+
+
+def _reported(config: Mapping[str, Any]) -> str:
+    return config["checkpoint"]["report"] if "val" in config["data"]["evaluate"] else "last"
+
+
+def _open_export(folder: Path) -> Saved:
+    content = read_json(folder / CONFIG)
+    check_format(content.get("compvqa_format_version"), EXPORT_FORMAT_VERSION, folder / CONFIG)
+    if content.pop("checksum", None) != digest(content):
+        raise Damaged(f"{folder / CONFIG} is damaged or was edited: it does not match its checksum.")
+    if name := first_damaged(folder, content["files"]):
+        raise Damaged(f"{folder} is damaged: {name} is missing, or does not match its checksum. Copy it again.")
+    history = content["model"]["history"] | load_file(folder / HISTORY)
+    weights = {f"backbone.{name}": tensor for name, tensor in load_file(folder / WEIGHTS).items()}
+    checkpoint = {"state_dict": weights, SECTION: {**content["model"], "history": history, "averaged_weights": {}}}
+    if EXTRACTOR in {name.partition("/")[0] for name in content["files"]}:
+        content["settings"]["data"]["features"]["from_photos"]["model"] = str(folder / EXTRACTOR)
+    return Saved(folder, checkpoint, content["settings"], content["metrics"], is_export=True)

@@ -1,0 +1,99 @@
+"""`init_from`: starts a backbone from trained weights, matching answers and words by their text."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compvqa.library.saved import Saved
+from compvqa.lightning_modules import Backbone, Blueprint
+from compvqa.run.restoring import backbone_weights
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.io.hub import check_fit, check_numbers
+from compvqa.sources.progress import notice
+from compvqa.sources.questions.answers import AnswerPlaces
+from compvqa.sources.questions.same_answer import answer_key
+
+Rows = Sequence[int | None]  # for each of the new model's entries, the source's
+
+
+@torch.no_grad()
+def take_weights(backbone: Backbone, saved: Saved) -> None:
+    """An answer or word that the source lacks keeps the start that it has."""
+    source, ours, theirs = str(saved.path), backbone.blueprint, Blueprint.model_validate(saved.section["blueprint"])
+    _check_same_model(backbone, saved, theirs)
+    places, words = AnswerPlaces(theirs.answers, answer_key), _vocabulary(theirs.tokeniser)
+    answer_rows = [places.get(answer) for answer in ours.answers]
+    word_rows = [words.get(word) for word, _ in sorted(_vocabulary(ours.tokeniser).items(), key=lambda each: each[1])]
+    by_text: dict[str, tuple[int, Rows]] = {}
+    if ours.answers != theirs.answers:
+        by_text |= _sized_by(backbone, {"answers": [*ours.answers, ""]}, answer_rows)
+    if _vocabulary(ours.tokeniser) != words:
+        if {json.loads(each.tokeniser)["model"]["type"] for each in (ours, theirs)} != {"WordLevel"}:
+            raise UserError(f"init_from: {source} has another tokeniser. Give the backbone the same one.")
+        by_text |= _sized_by(backbone, {"tokeniser": _with_one_more_word(ours.tokeniser)}, word_rows)
+
+    own, weights = backbone.state_dict(), backbone_weights(saved.checkpoint)
+    check_numbers(source, weights)
+    for name, (dimension, rows) in by_text.items():
+        if name in weights:
+            weights[name] = _matched(own[name], weights[name], dimension, rows)
+    misshapen = [name for name in own if name in weights and weights[name].shape != own[name].shape]
+    check_fit(source, own.keys() - weights.keys(), weights.keys() - own.keys(), misshapen)
+    backbone.load_state_dict(weights)
+    backbone.untrained_answers = [place for place, row in enumerate(answer_rows) if row is None]
+    answers, known = (f"{len(rows) - rows.count(None)} of {len(rows)}" for rows in (answer_rows, word_rows))
+    notice(f"Took {len(weights)} tensors from {source}, with the rows of {answers} answers and {known} words.")
+
+
+def _check_same_model(backbone: Backbone, saved: Saved, theirs: Blueprint) -> None:
+    """Some differences, such as the number of attention heads, change no tensor's shape."""
+    before, now = saved.section["backbone"], backbone.settings.model_dump()
+    if before["type"] != now["type"]:
+        raise UserError(f"init_from: {saved.path} is a {before['type']} model, and backbone.type is {now['type']}.")
+    ours = backbone.blueprint.architecture
+    if changed := [
+        key for key, value in theirs.architecture.items() if ours.get(key, value) != value and "vocab" not in key
+    ]:
+        notice(f"Warning: the architecture of {saved.path} differs in {some_of(changed)}.")
+    files = {key.partition(".")[0] for key in backbone.settings.file_settings}
+    if changed := [key for key in now.keys() - files if before.get(key, now[key]) != now[key]]:
+        notice(
+            f"Warning: {saved.path} was trained with another {some_of(f'backbone.{key}' for key in sorted(changed))}."
+        )
+
+
+def _vocabulary(definition: str) -> dict[str, int]:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str(definition).get_vocab()
+
+
+def _with_one_more_word(definition: str) -> str:
+    content = json.loads(definition)
+    content["model"]["vocab"][" "] = len(content["model"]["vocab"])
+    return json.dumps(content)
+
+
+def _sized_by(backbone: Backbone, longer: Mapping[str, Any], rows: Rows) -> dict[str, tuple[int, Rows]]:
+    """The tensors that grow by one with the blueprint's change, so that a backbone need not list them."""
+    with torch.random.fork_rng(devices=[]):
+        grown = type(backbone)(backbone.settings, backbone.blueprint.model_copy(update=longer)).state_dict()
+    return {
+        name: (dimension, rows)
+        for name, tensor in backbone.state_dict().items()
+        for dimension, size in enumerate(tensor.shape)
+        if size == len(rows) and grown[name].shape[dimension] == size + 1
+    }
+
+
+def _matched(own: Tensor, theirs: Tensor, dimension: int, rows: Rows) -> Tensor:
+    """Theirs as it is if the other dimensions differ, for the caller to refuse."""
+    result, source = own.clone().movedim(dimension, 0), theirs.movedim(dimension, 0)
+    if result.shape[1:] != source.shape[1:]:
+        return theirs
+    found = [place for place, row in enumerate(rows) if row is not None]
+    result[found] = source[[row for row in rows if row is not None]].to(result.dtype)
+    return result.movedim(0, dimension)

@@ -1,0 +1,93 @@
+"""A DataModule that is built from settings alone, and prepares what its Trainer's model and regularisers need."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pyarrow as pa
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from compvqa.datamodules.vqa_datamodule import VqaDataModule
+from compvqa.library.binding import Binding
+from compvqa.library.checking import annotate, guard
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError, suggestion
+from compvqa.sources.progress import notice
+
+
+class FilesDataModule(VqaDataModule):
+    """Converts and mines when it is first needed. Use it with a data set of your own, as `name="my_data.Cards"`.
+
+    Attributes:
+        test_split: the split that `Trainer.test` and `Trainer.predict` answer; at first the last of `evaluate`.
+    """
+
+    parts: ClassVar[tuple[str, ...]] = ()  # the shipped parts whose settings it starts from
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        mining: Mapping[str, Any] | None = None,
+        auxiliary: Mapping[str, Any] | None = None,
+        preset: str | None = None,
+        **settings: Any,
+    ) -> None:
+        """The keywords are the settings under `data`, and are checked at once.
+
+        Args:
+            mining, auxiliary: the settings under those keys.
+            preset: such as `tiny`; it also shrinks a model that is built from this data. The default is the
+                environment variable `COMPVQA_PRESET`, if that is set.
+        """
+        LightningDataModule.__init__(self)
+        values = {
+            "data": settings | ({"root": root} if root else {}),
+            "mining": mining or {},
+            "auxiliary": auxiliary or {},
+        }
+        if not preset and (preset := os.environ.get("COMPVQA_PRESET") or None):
+            notice(f"COMPVQA_PRESET is set, so the data and the model use the preset '{preset}'.")
+        self.binding = Binding(self.parts, preset, values)
+        self.settings, self.training, self._on_device = self.binding.settings, None, None
+        self.test_split = (self.settings.evaluate or self.settings.evaluation_splits)[-1]
+
+    @cached_property
+    def corpus(self) -> Corpus:  # type: ignore[override]
+        """The prepared data. Until there is a model, its images are region features."""
+        return self.binding.corpus_without_a_model
+
+    def prepare_data(self) -> None:
+        """Convert the files. Under a Trainer, `setup` does that and mines, so that all ranks share the work."""
+        if self.trainer is None:
+            _ = self.corpus
+
+    def setup(self, stage: str | None = None) -> None:
+        """Prepare what the Trainer's model and regularisers need, and for `fit` plan the steps."""
+        if self.trainer is None:
+            self.prepare_data()
+        else:
+            self.binding.bind(self, self.trainer, fitting=stage == "fit")
+
+    def teardown(self, stage: str) -> None:
+        self.binding.release()
+
+    def mined(self, step: str) -> pa.Table:
+        """What a mining step finds, such as `question_supports`, as a table. It is mined now unless it is cached."""
+        return self.binding.mined_table(step, self.corpus)
+
+    def scores(self, split: str, answered: Mapping[int, str], final: bool) -> dict[str, dict[str, Any]]:
+        found = super().scores(split, answered, final)
+        if self.binding.bound and self.trainer and self.trainer.state.fn != "fit" and split in found:
+            annotate(self, *self.binding.bound, split, found, [answered[row] for row in sorted(answered)])
+        return found
+
+    def _evaluation_loader(self, split: str, in_step: bool = True) -> DataLoader[Any]:
+        if split not in self.corpus.tables:
+            raise UserError(f"The split '{split}' is not among `evaluate`. {suggestion(split, self.corpus.tables)}")
+        if in_step and self.binding.bound:  # now, since the Trainer may have restored other weights after `setup`
+            guard(self, self.binding.bound[1])
+        return super()._evaluation_loader(split, in_step)
