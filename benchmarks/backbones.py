@@ -17,6 +17,7 @@ from compvqa.evaluation.reports.text_tables import text_table
 from compvqa.training import train
 
 QUESTIONS, MEMORISING_STEPS, NEEDED_GAP = 64, 300, 15
+PRE_TRAINED = ("blip", "vlm")  # docs/pre-trained.md has their scores
 QUIET = ["data.sps=[]", "data.grounding.max_cases=0", "trainer.enable_progress_bar=false"]
 
 
@@ -24,7 +25,6 @@ def memorised(experiment: Path, root: Path) -> float:
     """Accuracy under `preset=tiny` on the very questions that it trained on."""
     questions = json.loads((root / "train_balanced_questions.json").read_text())
     chosen = list(questions.items())[:: len(questions) // QUESTIONS][:QUESTIONS]
-    # Evaluating on training questions is refused, so the copies get other ids.
     for name, prefix in (("seen", ""), ("again", "copy")):
         experiment.with_name(f"{name}.json").write_text(json.dumps({prefix + key: each for key, each in chosen}))
     files = f"data.files={{train: {experiment.with_name('seen.json')}, val: {experiment.with_name('again.json')}}}"
@@ -34,6 +34,7 @@ def memorised(experiment: Path, root: Path) -> float:
         "trainer.check_val_every_n_epoch=1000",
     ]
     settings = ["preset=tiny", f"data.root={root}", files, "data.evaluate=[val]", "data.batch_size=32", *length]
+    settings.append("data.allow_overlap=true")
     run = train(load_experiment(experiment, [*QUIET, *settings, f"run_dir={experiment.with_name('real')}"]))
     return run.metrics()["val"]["accuracy"]
 
@@ -47,7 +48,7 @@ def toy_scores(experiment: Path) -> tuple[float, float]:
 
 def main() -> int:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(BUILT_IN["backbone"]))
+    parser.add_argument("names", nargs="*", default=[each for each in BUILT_IN["backbone"] if each not in PRE_TRAINED])
     parser.add_argument("--samples", type=Path, default=os.environ.get("COMPVQA_SAMPLES"))
     parser.add_argument("--only", choices=("memorise", "toy"))
     options = parser.parse_args()

@@ -17,6 +17,9 @@ GROUPS = {
     "vqa_scoring": "data",
     "ccc_mining": "offline",
     "back_translation": "offline",
+    "blip_answers": "hub_models",
+    "vlm_answers": "hub_models",
+    "lora_step": "hub_models",
 }
 
 

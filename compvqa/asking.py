@@ -1,5 +1,6 @@
-"""`compvqa ask`: one question to a finished run."""
+"""`compvqa ask`: one question to a trained or pre-trained model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,13 @@ from PIL import Image
 from compvqa.config import Experiment
 from compvqa.datamodules import Regions
 from compvqa.evaluation.reports.example_pictures import with_boxes
+from compvqa.library.images import as_stored
+from compvqa.library.model import load
+from compvqa.lightning_modules import Backbone
 from compvqa.lightning_modules.checkpoint_format import SECTION
 from compvqa.preparation import check_features, photo_extractor
 from compvqa.run.folder import RunFolder
-from compvqa.run.image_input import image_input
+from compvqa.run.image_input import OwnEncoding, image_input
 from compvqa.run.region_ranking import ground_words
 from compvqa.run.restoring import restored_backbone
 from compvqa.run.results import mined_concepts
@@ -28,22 +32,28 @@ from compvqa.sources.vision.photos import load_photo
 
 @torch.no_grad()
 def ask(
-    path: Path, image: str, question: str, top: int = 5, save: Path | None = None
+    path: Path, image: str, question: str, top: int = 5, save: Path | None = None, overrides: Sequence[str] = ()
 ) -> list[tuple[str, float | None]]:
     """The best answers with their sigmoid scores, or a generative backbone's one answer without a score.
 
     Args:
+        path: a finished run; or a checkpoint, an export or an experiment with pre-trained weights.
         image: a photo, if the run extracted its own features; or an image id from its feature store.
         save: where to write the photo, with the region that each concept word is grounded in.
+        overrides: as for `compvqa.load`.
     """
     run = RunFolder(Path(path))
+    if overrides or not run.exists:
+        if save:
+            raise UserError("Only a run folder, with no overrides, can draw on the photo.")
+        return load(path, overrides).predict(image, question, top)[0]
     if not (run.finished and run.last.exists()):
         raise UserError(f"{path} is not a finished training run.")
     experiment = run.experiment()
     checkpoint = run.checkpoint(experiment.reported_checkpoint)
     backbone = restored_backbone(checkpoint).eval()
     backbone.look_up_words([question], data_root(experiment.config.data))
-    found, photo = _regions(experiment, checkpoint[SECTION], image)
+    found, photo = _regions(experiment, backbone, checkpoint[SECTION], image)
     features, boxes = (torch.tensor(part)[None] for part in found)
     regions = Regions(features, boxes.float(), torch.ones(boxes.shape[:2]).bool())
     if save:
@@ -63,12 +73,15 @@ def _save(picture: Image.Image, path: Path, original: Path) -> None:
 
 
 def _regions(
-    experiment: Experiment, saved: dict[str, Any], image: str
+    experiment: Experiment, backbone: Backbone, saved: dict[str, Any], image: str
 ) -> tuple[tuple[np.ndarray, np.ndarray], Path | None]:
     """The image's features and boxes, and its photo if there is one."""
     data, extractor = experiment.config.data, saved["features"]["extractor"]
-    if Path(image).is_file() and (found := image_input(experiment).regions(Path(image), saved["features"])):
-        return found, Path(image)
+    if Path(image).is_file():
+        if isinstance(reader := image_input(experiment), OwnEncoding):
+            return as_stored(backbone.read_photos([load_photo(Path(image))])[0], reader.dtype), Path(image)
+        if found := reader.regions(Path(image), saved["features"]):
+            return found, Path(image)
     corpus = open_corpus(
         data, training=False, answers=saved["blueprint"]["answers"], extract=photo_extractor(experiment)
     )

@@ -160,7 +160,9 @@ def _show(run: Any) -> None:
 def _ask(options: Namespace) -> None:
     from compvqa.asking import ask
 
-    for answer, score in ask(options.run, options.image, options.question, options.top, options.save):
+    for answer, score in ask(
+        options.run, options.image, options.question, options.top, options.save, options.overrides
+    ):
         print(answer if score is None else f"{answer}\t{score:.3f}")
 
 

@@ -73,6 +73,11 @@ class Experiment:
         """`best` or `last`. Only val ever selects a checkpoint."""
         return self.config.checkpoint.report if "val" in self.config.data.evaluate else "last"
 
+    @property
+    def has_answer_list(self) -> bool:
+        """Whether its model can give only the answers of a list."""
+        return issubclass(self.backbone_class, Backbone) and not self.backbone_class.is_open_ended
+
     def to_yaml(self) -> str:
         """Every setting, as a YAML text that is itself a valid experiment."""
         return OmegaConf.to_yaml(self.config.model_dump())
@@ -143,7 +148,7 @@ def check_experiment(values: Mapping[str, Any], given: Sequence[Regulariser] = (
     needed = mining_steps(config.mining, wanted * config.trainer.trains)
     complete = {
         "checkpoint": _checkpoint_settings(config),
-        "data": _reading_photos(config.data) if backbone_settings.pixels else config.data,
+        "data": _data_settings(config.data, backbone_settings),
         "backbone": backbone_settings.model_dump(),
         "regularisers": {regulariser.name: regulariser.settings.model_dump() for regulariser in regularisers},
         "mining": {name: step.settings.model_dump() for name, step in needed.items()},
@@ -171,8 +176,12 @@ def mining_steps(blocks: Mapping[str, Mapping[str, Any] | None], wanted: Sequenc
     return needed
 
 
-def _reading_photos(data: DataSettings) -> DataSettings:
-    return data.model_copy(update={"features": FeatureSettings(source="photos")})
+def _data_settings(data: DataSettings, backbone: BackboneSettings) -> DataSettings:
+    """A backbone that reads photos has no use for feature files or an extractor."""
+    if not (backbone.pixels or backbone.photo_encoder()):
+        return data
+    kept = {} if backbone.pixels else data.features.model_dump(include={"dtype", "stage_to", "on_device"})
+    return data.model_copy(update={"features": FeatureSettings(source="photos", **kept)})
 
 
 def _checkpoint_settings(config: Config) -> CheckpointSettings:

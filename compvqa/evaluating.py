@@ -117,7 +117,7 @@ def evaluate_initial_weights(experiment: Experiment) -> RunFolder:
             evaluation.is_finished_in(target)
         except UserError:  # the same settings on other data, weights or code
             target = RunFolder(target.path.with_name(f"{target.path.name}-{evaluation.name}"))
-    return _evaluate(evaluation, lambda: _initial_model(experiment, evaluation.corpus), target)
+    return _evaluate(evaluation, lambda: initial_model(experiment, evaluation.corpus), target)
 
 
 def has_initial_results(experiment: Experiment) -> bool:
@@ -126,10 +126,14 @@ def has_initial_results(experiment: Experiment) -> bool:
     return folder.finished and _of_initial_weights(experiment).is_finished_in(folder)
 
 
-def _of_initial_weights(experiment: Experiment) -> Evaluation:
+def without_training(experiment: Experiment) -> Experiment:
     values = experiment.config.model_dump()
     values["trainer"]["max_epochs"] = 0
-    experiment = check_experiment({**values, "regularisers": {}})
+    return check_experiment({**values, "regularisers": {}})
+
+
+def _of_initial_weights(experiment: Experiment) -> Evaluation:
+    experiment = without_training(experiment)
     corpus, settings = checked_corpus(experiment), experiment.backbone_settings
     weights = (key for key in settings.file_settings if experiment.flat().get(f"backbone.{key}") and key != "tokeniser")
     if not {FILE + key for key in weights} <= other_inputs(experiment, corpus).keys():
@@ -140,11 +144,11 @@ def _of_initial_weights(experiment: Experiment) -> Evaluation:
     return Evaluation(experiment, corpus, facts, history)
 
 
-def _initial_model(experiment: Experiment, corpus: Corpus) -> Backbone | None:
+def initial_model(experiment: Experiment, corpus: Corpus) -> Backbone | None:
     """None for a zero-shot model."""
     if not issubclass(experiment.backbone_class, Backbone):
         return None
-    if not (experiment.backbone_settings.pretrained or experiment.config.init_from):
+    if not (experiment.backbone_settings.published() or experiment.config.init_from):
         notice("Scoring random weights, as this experiment has no others. Name a trained run by its folder.")
     backbone = initial_backbone(experiment, corpus)
     # An output that was never trained has a logit near 0, and would beat the trained ones, which are mostly negative.

@@ -129,6 +129,8 @@ def finished_corpus(experiment: Experiment) -> Corpus:
 
 
 def _opened(experiment: Experiment, extract: Extract | None, answers: list[str] | None = None) -> Corpus:
+    if answers is None and not (experiment.config.trainer.trains or experiment.has_answer_list):
+        answers = []  # so that no training split is needed
     corpus = open_corpus(
         experiment.config.data, training=experiment.config.trainer.trains, answers=answers, extract=extract
     )

@@ -42,6 +42,17 @@ class Targets(NamedTuple):
     scores: Tensor  # [B, A] in 0..1; a row is all zero if its answers are outside the answer list
 
 
+NO_TOKEN = -100
+
+
+class TextTargets(NamedTuple):
+    """`Targets` for a model that writes its answer. They have each of a row's K answers, in the answer list or not."""
+
+    scores: Tensor  # [B, A], as in `Targets`
+    ids: Tensor  # [B, K, T], each answer's tokens and the end token, padded with -100
+    weights: Tensor  # [B, K], in proportion to the answers' scores; they sum to 1
+
+
 class Samples(NamedTuple):
     rows: Tensor  # [B], in the split's table
     questions: Tokens

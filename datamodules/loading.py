@@ -59,12 +59,12 @@ class Loader:
         if np.isin(rows, self._unlabelled).any():
             raise ValueError("A held-out question has no label")
         scores = np.zeros((len(rows), self._answers), np.float32)
-        labels = zip(self.table.values("targets", rows), self.table.values("target_scores", rows), strict=True)
-        for target, (answers, values) in zip(scores, labels, strict=True):
+        texts, shares = self.table.values("targets", rows), self.table.values("target_scores", rows)
+        for target, answers, values in zip(scores, texts, shares, strict=True):
             for answer, value in zip(answers, values, strict=True):
                 if (place := self._answer_places.get(answer)) is not None:
                     target[place] = value
-        return Targets(torch.from_numpy(scores))
+        return self.tokeniser.targets(torch.from_numpy(scores), texts, shares)
 
     def samples(self, rows: np.ndarray, labelled: bool = False) -> Samples:
         """The `rows`, `questions` and `images` of these rows, and their `targets` if `labelled`."""

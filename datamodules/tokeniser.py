@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 import torch
+from torch import Tensor
 
-from compvqa.datamodules.batches import Tokens
+from compvqa.datamodules.batches import Targets, Tokens
 from compvqa.sources.errors import UserError, first_line
 from compvqa.sources.io.files import read_lines
 from compvqa.sources.progress import progress
@@ -75,6 +76,10 @@ class Tokeniser:
     def kept_characters(self, text: str) -> int:
         """How far into the text its tokens reach before they are cut."""
         return max((end for _, end in self._tokenizer.encode(text).offsets), default=0)
+
+    def targets(self, scores: Tensor, answers: Sequence[Sequence[str]], values: Sequence[Sequence[float]]) -> Targets:
+        """What the loss reads, from the `scores` [B, A] over the answer list, and each row's answers and scores."""
+        return Targets(scores)
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
         """Tokenise the texts, padding to the longest."""

@@ -100,9 +100,12 @@ class EvaluationBatches(Dataset[Samples]):
     rank: int = 0
     ranks: int = 1
     in_step: bool = True
+    by_image: bool = False  # an image's questions come together, so that a backbone can share its work on it
 
     def __post_init__(self) -> None:
-        self._batches = math.ceil(len(self.load.table) / self.batch_size)
+        table = self.load.table
+        self._batches = math.ceil(len(table) / self.batch_size)
+        self._rows = np.argsort(table.image_numbers, kind="stable") if self.by_image else np.arange(len(table))
 
     def __len__(self) -> int:
         return math.ceil((self._batches - self.rank * (not self.in_step)) / self.ranks)
@@ -111,7 +114,7 @@ class EvaluationBatches(Dataset[Samples]):
         if index >= len(self):
             raise IndexError(index)
         start = (index * self.ranks + self.rank) % self._batches * self.batch_size
-        return self.load.samples(np.arange(start, min(start + self.batch_size, len(self.load.table))))
+        return self.load.samples(self._rows[start : start + self.batch_size])
 
 
 def start_worker(worker_id: int) -> None:
@@ -158,6 +161,16 @@ class VqaDataModule(LightningDataModule):
         """Refuse a Trainer that could not divide the global batch evenly."""
         assert self.training is not None
         check_shares(self.training.plan, trainer, self.settings.micro_batch_size)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        # This comes before any callback sees the batch, so a monitor logs the learning rate that the step uses.
+        if (
+            isinstance(batch, Batch)
+            and self.trainer
+            and (expect := getattr(self.trainer.lightning_module, "expect", None))
+        ):
+            expect(batch)
+        return batch
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return self._on_device[1].fill(batch) if self._on_device and isinstance(batch, Batch) else batch
@@ -228,8 +241,9 @@ class VqaDataModule(LightningDataModule):
     def _evaluation_loader(self, split: str, in_step: bool = True) -> DataLoader[Any]:
         trainer = self._trainer_for("A loader")
         load = Loader(self.corpus, split, self.tokeniser, self.settings.shuffle_images)
+        by_image = in_step and self.corpus.store_of(split).is_of_a_backbone  # `predict` keeps the table's order
         batches = EvaluationBatches(
-            load, self.settings.eval_batch_size, trainer.global_rank, trainer.world_size, in_step
+            load, self.settings.eval_batch_size, trainer.global_rank, trainer.world_size, in_step, by_image
         )
         return self._serve(DataLoader, batches, OwnShare(len(batches)), trainer)
 

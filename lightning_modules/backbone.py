@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from PIL.Image import Image
 from torch.utils.checkpoint import checkpoint
 
-from compvqa.datamodules import Tokeniser
+from compvqa.datamodules import Regions, Tokeniser
 from compvqa.lightning_modules.passes import ClassifierPasses, Encoding, Fused, Passes
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
 from compvqa.sources.settings import Settings, Text
+from compvqa.sources.vision.encoded import PhotoEncoder
 from compvqa.sources.vision.pixels import PixelGrid
 
 __all__ = ["Backbone", "BackboneSettings", "Blueprint", "ClassifierBackbone", "Encoding", "Fused", "Pretrained"]
@@ -44,6 +47,18 @@ class BackboneSettings(Settings):
     activation_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
     compile: bool = False  # train through `torch.compile`; evaluation is never compiled
 
+    def published(self) -> Pretrained | None:
+        """The published weights that the model starts from; None if it starts from random ones."""
+        return self.pretrained
+
+    def caveats(self) -> list[str]:
+        """What a reader of any result from these weights must know."""
+        return []
+
+    def photo_encoder(self) -> PhotoEncoder | None:
+        """For a model that prepares and encodes photos itself. Its backbone also has `read_photos`."""
+        return None
+
 
 class Blueprint(Settings):
     """What, beside its settings, rebuilds a backbone from a checkpoint without data or network."""
@@ -69,6 +84,7 @@ class Backbone(Passes):
 
     settings_type: ClassVar[type[BackboneSettings]] = BackboneSettings
     lacks_word_states: ClassVar[str | None] = None  # if `Fused.words` cannot depend on the image, the reason
+    is_open_ended: ClassVar[bool] = False  # whether it can give any answer, so that evaluation needs no answer list
     tokeniser: Tokeniser
     untrained_answers: Sequence[int] = ()
 
@@ -88,12 +104,29 @@ class Backbone(Passes):
     def initialise(self, corpus: Corpus) -> None:
         """Load whatever a new run starts from."""
 
+    @classmethod
+    def without_data(cls, settings: Any) -> "Backbone | None":
+        """The model with its published weights, if it needs no data set to answer."""
+        return None
+
+    def read_photos(self, photos: list[Image]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """With a `photo_encoder`: each photo's features and boxes, as training got them."""
+        raise NotImplementedError
+
+    def as_regions(self, images: Regions) -> Regions:
+        """The regions that `Fused.regions` has states for. They are the batch's, unless it holds whole photos."""
+        return images
+
     def look_up_words(self, texts: Iterable[str], root: Path) -> None:
         """Called with all text that the model is about to read, for backbones that can learn words without training."""
 
     def export_files(self, folder: Path, root: Path, texts: Iterable[str]) -> dict[str, Any]:
-        """Write into an export what `look_up_words` reads, for `texts` at least. Returns the settings that name it."""
+        """Write into an export what it needs to read `texts` at least. Returns the settings that name the files."""
         return {}
+
+    def card(self) -> list[str]:
+        """Paragraphs for an export's model card, on what else it takes to use the model."""
+        return []
 
     @abstractmethod
     def answer(self, fused: Fused) -> list[str]:

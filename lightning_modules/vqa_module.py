@@ -187,6 +187,7 @@ class VqaModule(LightningModule):
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         assert self.schedule is not None
+        self.expect(batch)
         plan = self.schedule.plan
         seed = torch_seed(plan.seed, "dropout", batch.task_step, batch.samples is None, batch.share)
         torch.default_generator.manual_seed(seed)
@@ -194,17 +195,15 @@ class VqaModule(LightningModule):
             torch.cuda.manual_seed(seed)
         self.task_steps_done = batch.task_step + 1
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        # This comes before any callback sees the batch, so a monitor logs the learning rate that the step uses.
-        if isinstance(batch, Batch) and self.trainer.training:
-            if batch.position != self.global_step:
-                raise UserError(
-                    f"The Trainer is at step {self.global_step}, and the batch is that of step {batch.position}. "
-                    "Something has changed the accumulation, or skipped or repeated a batch. To resume, use a "
-                    "checkpoint that was saved between two optimiser steps."
-                )
-            self._set_learning_rate(batch.task_step)
-        return batch
+    def expect(self, batch: Batch) -> None:
+        """Check that the batch is the step's, and set its learning rate. It may be called twice."""
+        if batch.position != self.global_step:
+            raise UserError(
+                f"The Trainer is at step {self.global_step}, and the batch is that of step {batch.position}. "
+                "Something has changed the accumulation, or skipped or repeated a batch. To resume, use a "
+                "checkpoint that was saved between two optimiser steps."
+            )
+        self._set_learning_rate(batch.task_step)
 
     def on_train_start(self) -> None:
         if self.schedule is not None and self.global_step < self.schedule.stretch_ends[-1]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from compvqa.lightning_modules.backbone import BackboneSettings
+from compvqa.lightning_modules.backbone import Backbone, BackboneSettings
 
 
 class ZeroShotModel(ABC):
@@ -24,6 +24,11 @@ class ZeroShotModel(ABC):
     @classmethod  # noqa: B027
     def fetch(cls, settings: Any, root: Path) -> None:
         """Download what `replies` will load."""
+
+    @classmethod
+    def without_data(cls, settings: Any) -> Backbone | None:
+        """The same model as a backbone, if there is one. `compvqa.load` needs it."""
+        return None
 
     @abstractmethod
     def replies(self, questions: Sequence[str], photos: Sequence[Path]) -> list[str]:

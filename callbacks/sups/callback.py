@@ -83,6 +83,12 @@ class Sups(Regulariser):
     def losses(self, backbone: Backbone, heads: None, drawn: dict[str, Pool], task: TaskPass | None) -> dict[str, Term]:
         assert task is not None
         settings = self.settings
+        learns = any(getattr(task, modality).states.requires_grad for modality in drawn)
+        if settings.lambda_c and settings.variant != "da" and task.fused.summary.requires_grad and not learns:
+            raise UserError(
+                f"SUPS's contrastive loss would train nothing, since the backbone's {' and '.join(drawn)} encoding is "
+                f"frozen. Train the layers before fusion, or set regularisers.{self.name}.lambda_c=0."
+            )
         bank = self._bank if settings.shortcut == "bank" else None
         options = settings.model_dump(include={"lambda_q", "lambda_v", "lambda_c", "alignment"})
         return SupsObjective(**options, frozen=settings.shortcut != "none", bank=bank).terms(backbone, drawn, task)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from compvqa.callbacks.sups.bank import Bank
 from compvqa.callbacks.sups.math import contrastive_loss, cosine, reconstruct, reconstruct_aligned
-from compvqa.datamodules.batches import Regions, Targets, Tokens
+from compvqa.datamodules.batches import Regions, Tokens
 from compvqa.lightning_modules.passes import Encoding, Passes, TaskPass, Term
 
 # A feed-forward layer holds four times as many. Above 32 MB, glibc maps a tensor's pages afresh on every step.
@@ -61,7 +61,7 @@ class SupsObjective:
         # (Q_r, V) and (Q, V_r) share one pass through the fusion layers.
         pairs = [{**originals, modality: substitute} for modality, substitute in substitutes.items()]
         questions, images = (Encoding.concatenate([pair[side] for pair in pairs]) for side in originals)
-        targets = Targets(*(torch.cat([part] * len(pairs)) for part in task.targets))
+        targets = type(task.targets)(*(torch.cat([part] * len(pairs)) for part in task.targets))
         task_losses = backbone.task_loss(backbone.fuse(questions, images), targets).view(len(pairs), -1)
         weights = {"question": self.lambda_q, "image": self.lambda_v}
         terms = {name: Term(rows.mean(), weights[name]) for name, rows in zip(drawn, task_losses, strict=True)}

@@ -9,6 +9,7 @@ from typing import Any
 from compvqa import __version__
 from compvqa.configuration.registry import COMMANDS
 
+_ANY_MODEL = "a finished run, a checkpoint, an export, or an experiment with pre-trained weights"
 _FILE: dict[str, Any] = {"type": Path, "metavar": "FILE"}
 _FILES: dict[str, Any] = {**_FILE, "nargs": "+"}
 
@@ -51,19 +52,20 @@ def build_parser(words: Sequence[str] | None = None) -> ArgumentParser:
         submits.add_argument("--print-script", action="store_true", help="write and print the job, without submitting")
         submits.add_argument("--here", action="store_true", help="run on this machine even if a cluster is set")
     command("eval", "evaluate a finished run, or an experiment's initial weights", "RUN|NAME")
-    ask = command("ask", "answer one question with a finished run")
-    ask.add_argument("run", type=Path, metavar="RUN")
+    ask = command("ask", "answer one question with a trained or pre-trained model")
+    ask.add_argument("run", type=Path, metavar="RUN", help=_ANY_MODEL)
     ask.add_argument("image", metavar="IMAGE", help="a photo, or an image id from the run's features")
     ask.add_argument("question")
+    ask.add_argument("overrides", nargs="*", default=[], metavar="key=value")
     ask.add_argument("--top", type=int, default=5, help="how many answers to print")
     ask.add_argument("--save", help="write the photo there, with each concept word's region", **_FILE)
     predict = command("predict", "answer a table of images and questions with a trained model")
     export = command("export", "write a trained model as a folder that opens anywhere")
-    for reads in (predict, export):
-        reads.add_argument("run", metavar="RUN", help="a finished run, a checkpoint or an export")
+    predict.add_argument("run", metavar="RUN", help=_ANY_MODEL)
+    export.add_argument("run", metavar="RUN", help="a finished run, a checkpoint or an export")
     export.add_argument("folder", type=Path, metavar="DIR")
     predict.add_argument("table", type=Path, metavar="TABLE")
-    predict.add_argument("overrides", nargs="*", default=[], metavar="data.key=value", help="where stored images are")
+    predict.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in data.root=FOLDER")
     predict.add_argument("--out", required=True, help="a .csv, .tsv, .json or .jsonl file", **_FILE)
     predict.add_argument("--columns", nargs="+", default=[], metavar="ROLE=NAME", help="as in image=photo")
     predict.add_argument("--top", type=int, metavar="K", help="give the best K answers, with their scores")

@@ -57,9 +57,10 @@ class Binding:
 
     def corpus(self, experiment: Experiment, answers: list[str] | None = None) -> Corpus:
         """Opened once for each kind of image input. What was opened for training also serves evaluation."""
-        pixels, trains = experiment.backbone_settings.pixels, experiment.config.trainer.trains
-        if (corpus := self._corpora.get((pixels, True)) or self._corpora.get((pixels, trains))) is None:
-            corpus = self._corpora[pixels, trains] = checked_corpus(experiment, None if trains else answers)
+        settings, trains = experiment.backbone_settings, experiment.config.trainer.trains
+        kind = (encoder.name(), encoder.is_cached) if (encoder := settings.photo_encoder()) else settings.pixels
+        if (corpus := self._corpora.get((kind, True)) or self._corpora.get((kind, trains))) is None:
+            corpus = self._corpora[kind, trains] = checked_corpus(experiment, None if trains else answers)
         return corpus if answers in (None, corpus.answers) else replace(corpus, answers=answers or [])
 
     @cached_property

@@ -51,6 +51,6 @@ def annotate(
             "unknown_words": data.tokeniser.unknown_rate(texts, uses),
             "cut_questions": data.tokeniser.cut_rate(texts, uses),
         }
-        notes += check_split(corpus, split, answers, scores | rates, True)
+        notes += check_split(corpus, split, answers, scores | rates, experiment.has_answer_list)
     for note in dict.fromkeys(notes):
         notice(f"Note: {note}")

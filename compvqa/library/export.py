@@ -14,6 +14,7 @@ from torch import Tensor
 from compvqa import __version__
 from compvqa.library.images import ImageReader
 from compvqa.library.saved import CONFIG, EXPORT_FORMAT_VERSION, EXTRACTOR, HISTORY, WEIGHTS, Saved
+from compvqa.mining.encoders.feature_extraction import FROM_PHOTOS
 from compvqa.run.restoring import restored_backbone
 from compvqa.sources.atomic import write_json, write_text
 from compvqa.sources.cache import digest
@@ -46,7 +47,7 @@ def _fill(folder: Path, saved: Saved, images: ImageReader, root: Path) -> None:
     save_file({name: value for name, value in history.items() if isinstance(value, Tensor)}, folder / HISTORY)
     bundled = backbone.export_files(folder, root, _evaluated_questions(saved))
     extractor = Path(images.features.from_photos.model.removeprefix("local-dir:")).expanduser()
-    if images.reads_photos and not backbone.settings.pixels and extractor.is_dir():
+    if images.extractor.startswith(FROM_PHOTOS) and extractor.is_dir():
         (folder / EXTRACTOR).mkdir()
         for file in filter(Path.is_file, extractor.iterdir()):
             shutil.copyfile(file, folder / EXTRACTOR / file.name)
@@ -75,10 +76,10 @@ def _fill(folder: Path, saved: Saved, images: ImageReader, root: Path) -> None:
     content = json.loads(json.dumps(content))
     write_json(folder / CONFIG, {**content, "checksum": digest(content)})
     write_text(
-        folder / "README.md", _card(content, images.reads_photos, len(history.get("trained", ())), bool(bundled))
+        folder / "README.md", _card(content, images.reads_photos, len(history.get("trained", ())), backbone.card())
     )
-    for name in (WEIGHTS, HISTORY):  # safetensors may make its files private
-        shutil.copymode(folder / CONFIG, folder / name)
+    for file in folder.rglob("*.safetensors"):  # safetensors may make its files private
+        shutil.copymode(folder / CONFIG, file)
 
 
 def _evaluated_questions(saved: Saved) -> Iterator[str]:
@@ -109,7 +110,7 @@ def _portable(value: Any, paths: list[str]) -> Any:
     return value
 
 
-def _card(content: Mapping[str, Any], reads_photos: bool, questions: int, has_bundled_files: bool) -> str:
+def _card(content: Mapping[str, Any], reads_photos: bool, questions: int, remarks: list[str]) -> str:
     model, metrics = content["model"], content["metrics"]
     notes = [*model["history"]["notes"], *(note for scores in metrics.values() for note in scores["notes"])]
 
@@ -123,7 +124,7 @@ def _card(content: Mapping[str, Any], reads_photos: bool, questions: int, has_bu
         model=model,
         reads_photos=reads_photos,
         questions=questions,
-        has_bundled_files=has_bundled_files,
+        remarks=remarks,
         scores=[
             [name, *(figure(scores.get(key)) for key in ("accuracy", "blind", "count"))]
             for name, scores in metrics.items()

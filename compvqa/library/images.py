@@ -13,8 +13,8 @@ from PIL import Image
 
 from compvqa.datamodules import DataSettings
 from compvqa.library.saved import Saved
-from compvqa.lightning_modules import BackboneSettings
-from compvqa.mining.encoders.feature_extraction import extractor_name, load_extractor
+from compvqa.lightning_modules import Backbone
+from compvqa.mining.encoders.feature_extraction import FROM_PHOTOS, extractor_name, load_extractor
 from compvqa.sources.corpus.inputs import find_photos, find_questions
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import progress
@@ -31,10 +31,11 @@ FeaturesAndBoxes = tuple[np.ndarray, np.ndarray]
 class ImageReader:
     """Reads images as the model's training did."""
 
-    def __init__(self, saved: Saved, settings: BackboneSettings, device: str) -> None:
-        self._saved, self._pixels, self._device = saved, settings.pixels, device
+    def __init__(self, saved: Saved, backbone: Backbone, device: str) -> None:
+        self._saved, self._pixels, self._device = saved, backbone.settings.pixels, device
+        self._own = backbone.read_photos if backbone.settings.photo_encoder() else None
         self.extractor: str = saved.section["features"]["extractor"]
-        self.reads_photos = settings.pixels is not None or self.extractor.startswith(("timm:", "detector:"))
+        self.reads_photos = bool(self._pixels or self._own) or self.extractor.startswith(FROM_PHOTOS)
         self._stores: dict[bool, VisualStore | None] = {}
 
     @cached_property
@@ -82,10 +83,7 @@ class ImageReader:
         ]
         if self._pixels:
             return list(map(self._pixels.regions, photos))
-        return [
-            (features.astype(self.features.dtype), boxes.astype(np.float32))
-            for features, boxes in self._extract(photos)
-        ]
+        return [as_stored(each, self.features.dtype) for each in (self._own or self._extract)(photos)]
 
     @cached_property
     def _extract(self) -> Callable[[list[Image.Image]], list[FeaturesAndBoxes]]:
@@ -147,6 +145,12 @@ class ImageReader:
         if self.reads_photos:
             return "Give each photo's path."
         return f"This model reads stored features ({self.extractor}). Say where they are with data.root=FOLDER."
+
+
+def as_stored(image: FeaturesAndBoxes, dtype: str) -> FeaturesAndBoxes:
+    """Rounded as in a feature store, so that the answers are those of an evaluation."""
+    features, boxes = image
+    return features if features.dtype == np.uint8 else features.astype(dtype), boxes.astype(np.float32)
 
 
 def _fault_of(path: Path) -> str | None:

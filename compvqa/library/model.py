@@ -17,28 +17,35 @@ from compvqa.datamodules import Regions
 from compvqa.library.export import write_export
 from compvqa.library.images import Found, ImageReader
 from compvqa.library.saved import Saved, open_saved
-from compvqa.lightning_modules import Fused
+from compvqa.library.untrained import names_an_experiment, open_untrained
+from compvqa.lightning_modules import Backbone, Fused
 from compvqa.run.restoring import restored_backbone
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import progress
 from compvqa.sources.vision.store import padded
 
+_OWN_ENCODER_BATCH = 8  # photos; such an encoder is large
 AnyImage = str | int | Path | Image.Image
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "bf16": torch.bfloat16, "16-mixed": torch.float16, "16": torch.float16}
 
 
 def load(source: str | Path, overrides: Sequence[str] = (), device: str | torch.device | None = None) -> "Model":
-    """Open a finished run, a checkpoint or an export.
+    """Open a finished run, a checkpoint, an export, or an experiment with pre-trained weights, such as `gqa_blip`.
 
     Args:
         overrides: `key=value` texts under `data`, which say where stored images are, as `data.root=/data/gqa` does.
+            An experiment takes any.
         device: by default the GPU, if there is one.
     """
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if names_an_experiment(source):
+        saved, backbone = open_untrained(source, overrides)
+        return Model(saved, device, backbone)
     saved, changes = open_saved(source), parse_overrides(overrides)
     if set(changes) - {"data"} or (changes and "data" not in saved.config):
         raise UserError("Only settings under `data` can be changed, and only for weights that record theirs.")
     config: Any = OmegaConf.to_container(OmegaConf.merge(saved.config, changes))
-    return Model(replace(saved, config=config), device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return Model(replace(saved, config=config), device)
 
 
 class Model:
@@ -50,11 +57,11 @@ class Model:
         metrics: its scores and their notes, as in `metrics.json`; empty for a lone checkpoint.
     """
 
-    def __init__(self, saved: Saved, device: str | torch.device) -> None:
+    def __init__(self, saved: Saved, device: str | torch.device, backbone: Backbone | None = None) -> None:
         self._saved, self._device = saved, torch.device(device)
-        self.backbone = restored_backbone(saved.checkpoint).to(device).eval()
+        self.backbone = (backbone or restored_backbone(saved.checkpoint)).to(device).eval()
         self.answers, self.metrics = self.backbone.blueprint.answers, saved.metrics
-        self._images = ImageReader(saved, self.backbone.settings, str(device))
+        self._images = ImageReader(saved, self.backbone, str(device))
 
     @property
     def reads_photos(self) -> bool:
@@ -88,8 +95,9 @@ class Model:
         self.backbone.look_up_words(texts, self._root())
         answers: dict[int, Any] = {}
         with progress(None, "answering", total=len(texts), unit=" questions") as bar, torch.no_grad():
-            for start in range(0, len(groups), batch_size):
-                part = slice(start, start + batch_size)
+            step = min(batch_size, _OWN_ENCODER_BATCH) if self.backbone.settings.photo_encoder() else batch_size
+            for start in range(0, len(groups), step):
+                part = slice(start, start + step)
                 for batch in self._answered(found[part], groups[part], texts, top, batch_size):
                     answers |= batch
                     bar.update(len(batch))
@@ -97,6 +105,8 @@ class Model:
 
     def export(self, folder: str | Path) -> Path:
         """Write the weights, a config and a model card to a new folder, which `compvqa.load` opens anywhere."""
+        if "state_dict" not in self._saved.checkpoint:
+            raise UserError(f"{self._saved.path} is an experiment, and has no trained weights to export.")
         return write_export(self._saved, Path(folder).expanduser(), self._images, self._root())
 
     def _answered(

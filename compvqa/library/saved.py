@@ -69,7 +69,7 @@ def open_saved(source: str | Path, key: str = "") -> Saved:
         return Saved(path, run.checkpoint(_reported(config)), config, run.metrics(), run)
     if (path / CONFIG).exists():
         return _open_export(path)
-    hint = " An experiment has no weights of its own until it is trained." * (str(source) in shipped())
+    hint = " An experiment has no trained weights until it is run." * (str(source) in shipped())
     raise UserError(f"{start}'{source}' is no run folder, checkpoint or export.{hint}")
 
 
@@ -97,6 +97,8 @@ def _open_export(folder: Path) -> Saved:
     history = content["model"]["history"] | load_file(folder / HISTORY)
     weights = {f"backbone.{name}": tensor for name, tensor in load_file(folder / WEIGHTS).items()}
     checkpoint = {"state_dict": weights, SECTION: {**content["model"], "history": history, "averaged_weights": {}}}
-    if EXTRACTOR in {name.partition("/")[0] for name in content["files"]}:
+    folders, backbone = {name.rpartition("/")[0] for name in content["files"]} - {""}, content["model"]["backbone"]
+    backbone |= {key: str(folder.absolute() / name) for key, name in backbone.items() if str(name) in folders}
+    if EXTRACTOR in folders:
         content["settings"]["data"]["features"]["from_photos"]["model"] = str(folder / EXTRACTOR)
     return Saved(folder, checkpoint, content["settings"], content["metrics"], is_export=True)

@@ -24,6 +24,10 @@ def take_weights(backbone: Backbone, saved: Saved) -> None:
     """An answer or word that the source lacks keeps the start that it has."""
     source, ours, theirs = str(saved.path), backbone.blueprint, Blueprint.model_validate(saved.section["blueprint"])
     _check_same_model(backbone, saved, theirs)
+    if backbone.is_open_ended:  # it has no rows for answers, and its words are those of its published weights
+        _load(backbone, weights := backbone_weights(saved.checkpoint), source)
+        notice(f"Took {len(weights)} tensors from {source}.")
+        return
     places, words = AnswerPlaces(theirs.answers, answer_key), _vocabulary(theirs.tokeniser)
     answer_rows = [places.get(answer) for answer in ours.answers]
     word_rows = [words.get(word) for word, _ in sorted(_vocabulary(ours.tokeniser).items(), key=lambda each: each[1])]
@@ -36,16 +40,21 @@ def take_weights(backbone: Backbone, saved: Saved) -> None:
         by_text |= _sized_by(backbone, {"tokeniser": _with_one_more_word(ours.tokeniser)}, word_rows)
 
     own, weights = backbone.state_dict(), backbone_weights(saved.checkpoint)
-    check_numbers(source, weights)
     for name, (dimension, rows) in by_text.items():
         if name in weights:
             weights[name] = _matched(own[name], weights[name], dimension, rows)
-    misshapen = [name for name in own if name in weights and weights[name].shape != own[name].shape]
-    check_fit(source, own.keys() - weights.keys(), weights.keys() - own.keys(), misshapen)
-    backbone.load_state_dict(weights)
+    _load(backbone, weights, source)
     backbone.untrained_answers = [place for place, row in enumerate(answer_rows) if row is None]
     answers, known = (f"{len(rows) - rows.count(None)} of {len(rows)}" for rows in (answer_rows, word_rows))
     notice(f"Took {len(weights)} tensors from {source}, with the rows of {answers} answers and {known} words.")
+
+
+def _load(backbone: Backbone, weights: Mapping[str, Tensor], source: str) -> None:
+    own = backbone.state_dict()
+    check_numbers(source, weights)
+    misshapen = [name for name in own if name in weights and weights[name].shape != own[name].shape]
+    check_fit(source, own.keys() - weights.keys(), weights.keys() - own.keys(), misshapen)
+    backbone.load_state_dict(weights)
 
 
 def _check_same_model(backbone: Backbone, saved: Saved, theirs: Blueprint) -> None:

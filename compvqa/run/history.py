@@ -42,19 +42,20 @@ class History:
     @classmethod
     def of(cls, experiment: Experiment, corpus: Corpus) -> "History":
         """Of the weights that the experiment ends with, leaving aside those of `init_from`."""
-        data, pretrained = corpus.settings, experiment.backbone_settings.pretrained
+        data, pretrained = corpus.settings, experiment.backbone_settings.published()
+        notes = experiment.backbone_settings.caveats()
         seen = (
             dict.fromkeys(pretrained.seen, pretrained.weights) if pretrained and not experiment.config.init_from else {}
         )
         if experiment.config.trainer.trains:
             guesses = learn_guesses(corpus.train, corpus.labelled_rows, data.data_set.answer_key)
             exposure = Exposure.of(corpus, experiment.reported_checkpoint == "best")
-            return cls(exposure, guesses, skipped_rows(corpus), seen, data.holdout)
+            return cls(exposure, guesses, [*notes, *skipped_rows(corpus)], seen, data.holdout)
         with suppress(UserError):  # weights that are not trained here need no training split
             if not (data.holdout or data.set_aside) and (paths := find_questions(data, data.train).paths):
                 table = open_table(data, data.train, paths)
-                return cls(guesses=learn_guesses(table, None, data.data_set.answer_key), seen=seen)
-        return cls(seen=seen)
+                return cls(guesses=learn_guesses(table, None, data.data_set.answer_key), notes=notes, seen=seen)
+        return cls(notes=notes, seen=seen)
 
     @classmethod
     def of_checkpoint(

@@ -1,4 +1,4 @@
-"""How a backbone's image input is made from photos: as patches of pixels, or as extracted region features."""
+"""How a backbone's image input is made from photos: as patches, as extracted features, or by its own encoder."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +10,17 @@ import numpy as np
 
 from compvqa.config import Experiment
 from compvqa.launch.topology import preparation_device
-from compvqa.mining.encoders.feature_extraction import PendingStore, extract_store, extractor_name, load_extractor
+from compvqa.mining.encoders.feature_extraction import (
+    PendingStore,
+    extract_store,
+    extracted,
+    extractor_name,
+    load_extractor,
+)
+from compvqa.sources.vision.encoded import EncodedStore, PhotoEncoder, WholePhotoStore
 from compvqa.sources.vision.features import FeatureSettings
 from compvqa.sources.vision.photos import load_photo
-from compvqa.sources.vision.pixels import PixelGrid, checked_pixel_store
+from compvqa.sources.vision.pixels import PixelGrid, checked_pixel_store, with_photos_checked
 from compvqa.sources.vision.store import Extract
 
 
@@ -59,8 +66,28 @@ class ExtractedFeatures:
         return load_extractor(self.settings.from_photos, "cpu")([load_photo(photo)])[0]
 
 
-def image_input(experiment: Experiment) -> Patches | ExtractedFeatures:
+@dataclass(frozen=True)
+class OwnEncoding:
+    encoder: PhotoEncoder
+    dtype: str
+    device: str
+
+    def extractor(self, dry: bool = False) -> Extract:
+        name, load = self.encoder.name(), partial(self.encoder.load, self.device)
+        if not self.encoder.is_cached:
+            return lambda splits: with_photos_checked(WholePhotoStore(name, splits), splits)
+        if dry:
+            return partial(PendingStore, name)
+        return partial(extracted, name, load, 4 if self.device == "cpu" else 32, self.dtype, EncodedStore)
+
+    def fetch(self) -> None:
+        """The backbone fetches its own."""
+
+
+def image_input(experiment: Experiment) -> Patches | ExtractedFeatures | OwnEncoding:
     config, settings = experiment.config, experiment.backbone_settings
+    if encoder := settings.photo_encoder():
+        return OwnEncoding(encoder, config.data.features.dtype, preparation_device(config.trainer))
     if settings.pixels:
         return Patches(settings.pixels)
     required = settings.pretrained.extractor if settings.pretrained else None

@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 from compvqa.config import Experiment
 from compvqa.evaluation.benchmarks import Benchmark
 from compvqa.lightning_modules import Backbone
+from compvqa.mining.encoders.feature_extraction import FROM_PHOTOS
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.corpus.leaks import tolerated
 from compvqa.sources.questions.holdout import MIN_TEST, HoldOut
@@ -20,7 +21,8 @@ def notes_on_the_run(experiment: Experiment, entry: str) -> Iterator[str]:
         yield from stand_in.notes(entry)
     elif config.preset and issubclass(experiment.backbone_class, Backbone):
         start = "" if config.init_from else " from random weights"
-        yield f"preset={config.preset} is a small model{start}: no reproduction of a paper."
+        what = "shrinks the recipe" if experiment.backbone_settings.published() else f"is a small model{start}"
+        yield f"preset={config.preset} {what}: no reproduction of a paper."
     yield from config.data.data_set.notes(entry)
 
 
@@ -44,7 +46,7 @@ def notes_on_the_data(
         yield f"{weights} was trained on {source} questions, so the {entry} score is inflated."
     if entry == "novel" and (weights := seen.get(f"{data.name}/train")):
         yield f"{weights} was trained on the held-out labels, so this split is not novel to it."
-    if extractor.startswith(("timm:", "detector:")):
+    if extractor.startswith(FROM_PHOTOS):
         yield f"The features were extracted from photos ({extractor}), and are not the papers'."
     if entry == "novel" and holdout:
         yield "val contains novel, so no checkpoint was selected: the last one is reported."
@@ -58,9 +60,9 @@ def notes_on_the_data(
 
 def notes_on_initial_weights(experiment: Experiment, backbone: Backbone) -> list[str]:
     untrained, answers = len(backbone.untrained_answers), len(backbone.blueprint.answers)
-    if not (experiment.backbone_settings.pretrained or experiment.config.init_from):
+    if not (experiment.backbone_settings.published() or experiment.config.init_from):
         return ["These weights are random: they were neither pre-trained nor trained here."]
-    if untrained == answers:
+    if untrained == answers and not backbone.is_open_ended:
         return ["The answer layer is random, so the score means nothing. Is backbone.pretrained.answers set?"]
     return [f"{untrained} of the {answers} answers have no pre-trained output, and are never predicted."] * bool(
         untrained

@@ -41,10 +41,16 @@ def _ranked_regions(
     return [[rank(row, span) for span in row_spans] for row, row_spans in enumerate(spans)]
 
 
+@torch.no_grad()
+def _located(backbone: Backbone, images: Regions) -> Regions:
+    return move_data_to_device(backbone.eval().as_regions(images), torch.device("cpu"))
+
+
 def ground_words(
     backbone: Backbone, texts: Sequence[str], regions: Regions, spans: Sequence[Sequence[tuple[int, int]]]
 ) -> list[list[Grounded]]:
     """Per text, the best region of each of its spans."""
+    regions = _located(backbone, regions)
     rankings = _ranked_regions(backbone, backbone.tokeniser(texts), regions, spans)
     return [
         [
@@ -62,6 +68,7 @@ def rank_cases(backbone: Backbone, corpus: Corpus, split: str, cases: Sequence[G
     for start in range(0, len(cases), _BATCH_SIZE):
         chunk = cases[start : start + _BATCH_SIZE]
         _, tokens, regions, _ = load.samples(np.array([case.row for case in chunk]))
+        regions = _located(backbone, regions)
         for row, (order,) in enumerate(_ranked_regions(backbone, tokens, regions, [[case.span] for case in chunk])):
             correct = correct_regions(regions.boxes[row][regions.mask[row]].numpy(), chunk[row].boxes)
             # A mention that the tokeniser cut off counts as a miss, so that all backbones share the cases.

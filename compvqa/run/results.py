@@ -13,7 +13,6 @@ from compvqa.evaluation.blind import guess
 from compvqa.evaluation.metrics.scores import UNAVAILABLE
 from compvqa.evaluation.self_checks import check_split
 from compvqa.evaluation.splits import as_answered, question_scorer, score_all, scored_benchmarks
-from compvqa.lightning_modules import Backbone
 from compvqa.run.answering import Outputs
 from compvqa.run.folder import RunFolder
 from compvqa.run.history import History
@@ -91,9 +90,8 @@ def write_results(
             *(each.note for each in met),
         ]
         if entry in corpus.settings.evaluate:
-            has_answer_list = issubclass(experiment.backbone_class, Backbone)
             notes += notes_on_renamed_splits(history.seen, corpus, entry)
-            notes += check_split(corpus, entry, outputs.answers[entry], scores, has_answer_list)
+            notes += check_split(corpus, entry, outputs.answers[entry], scores, experiment.has_answer_list)
         scores |= {"features": corpus.store.extractor, **facts, "notes": notes}
     for name, text in (file for benchmark in benchmarks for file in benchmark.extra_files(answered).items()):
         write_text(run.path / name, text)

@@ -1,27 +1,45 @@
-"""Any of transformers' image-text-to-text models, asked without training."""
+"""Any of transformers' image-text-to-text models, asked without training.
+
+BLIP and decoder-only models answer through their backbones. Only the others go through transformers' `generate`.
+"""
 
 import json
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor
 
-from compvqa.lightning_modules.backbone import BackboneSettings
+from compvqa.datamodules import Regions
+from compvqa.lightning_modules.backbone import Backbone, BackboneSettings, Pretrained
+from compvqa.lightning_modules.backbones.hub.backbone import HubBackbone
+from compvqa.lightning_modules.backbones.hub.blip import ARCHITECTURE, Blip
+from compvqa.lightning_modules.backbones.hub.loading import Unsupported, load_config, revision_of
+from compvqa.lightning_modules.backbones.hub.settings import SHORT_ANSWER_PROMPT, SMOL_VLM, with_the_question
+from compvqa.lightning_modules.backbones.hub.vlm import Vlm, VlmSettings
 from compvqa.lightning_modules.zero_shot_model import ZeroShotModel
-from compvqa.sources.fingerprints import contents_fingerprint, input_fingerprint, model_fingerprint, texts_fingerprint
+from compvqa.sources.fingerprints import (
+    contents_fingerprint,
+    input_fingerprint,
+    model_fingerprint,
+    sha256,
+    texts_fingerprint,
+)
 from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.settings import Text
 from compvqa.sources.shards import run_shards
 from compvqa.sources.vision.photos import load_photo
 from compvqa.sources.vision.pixels import PixelGrid
+from compvqa.sources.vision.store import padded
 
-_BATCHES_PER_SHARD = 4
+_BATCHES_PER_SHARD, _UNCUT = 4, 500  # the second in tokens
+_READING = 2  # part of the cache key: raise it with any change to how a model is asked
 
 
 class ZeroShotSettings(BackboneSettings):
@@ -31,9 +49,9 @@ class ZeroShotSettings(BackboneSettings):
     pretrained: None = None  # not used: `model` names the weights
     # Leave this as it is: it only asks for photos, which the model's own processor prepares.
     pixels: PixelGrid = Field(PixelGrid(height=1, width=1, patch=1), exclude=True)
-    model: Text = "HuggingFaceTB/SmolVLM-256M-Instruct"  # an image-text-to-text model, by hub name or folder
-    # What the model is asked; it must hold `{question}`.
-    prompt: str = "{question}\nAnswer with a single word or phrase."
+    model: Text = SMOL_VLM  # an image-text-to-text model, by hub name or folder
+    # What the model is asked; it must hold `{question}`. In place of the default, BLIP gets the bare question.
+    prompt: str = SHORT_ANSWER_PROMPT
     processor: dict[str, Any] = {}  # options for the model's processor, such as `do_image_splitting`
     max_new_tokens: PositiveInt = 12  # the most tokens in a reply
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # the type that the weights are loaded in
@@ -42,9 +60,13 @@ class ZeroShotSettings(BackboneSettings):
     @field_validator("prompt")
     @classmethod
     def _has_the_question(cls, prompt: str) -> str:
-        if "{question}" not in prompt:
-            raise ValueError("must hold {question}")
-        return prompt
+        return with_the_question(prompt)
+
+    def published(self) -> Pretrained | None:
+        return VlmSettings(model=self.model).published()
+
+    def caveats(self) -> list[str]:
+        return VlmSettings(model=self.model).caveats()
 
 
 class ZeroShot(ZeroShotModel):
@@ -54,19 +76,49 @@ class ZeroShot(ZeroShotModel):
     settings: ZeroShotSettings
 
     def facts(self) -> dict[str, Any]:
-        return self.settings.model_dump(include={"model", "prompt"})
+        return {"model": self.settings.model, "prompt": self._prompt}
 
-    def caveats(self) -> list[str]:
-        name = self.settings.model
-        return [f"{name} is not trained here, but its own training data may hold these questions or photos."]
+    @classmethod
+    def without_data(cls, settings: Any) -> Backbone | None:
+        return cls(settings).backbone
 
     @classmethod
     def fetch(cls, settings: Any, root: Path) -> None:
         _ = cls(settings).loaded
 
     @cached_property
+    def _is_blip(self) -> bool:
+        settings = VlmSettings(model=self.settings.model)
+        return ARCHITECTURE in (load_config(settings, revision_of(settings)).architectures or ())
+
+    @property
+    def _prompt(self) -> str:
+        return "{question}" if self._is_blip and self.settings.prompt == SHORT_ANSWER_PROMPT else self.settings.prompt
+
+    @cached_property
+    def backbone(self) -> HubBackbone | None:
+        if self._prompt.count("{question}") > 1:
+            return None
+        kind = Blip if self._is_blip else Vlm
+        shared = self.settings.model_dump(include={"model", "processor", "max_new_tokens", "dtype"})
+        frozen = {"lora": None, "freeze_image_encoder": True, "max_tokens": _UNCUT}
+        try:
+            settings = kind.settings_type(**shared, **frozen, prompt=self._prompt)
+            return kind.without_data(settings).to(self._device).eval()
+        except Unsupported:
+            return None
+
+    @cached_property
+    def _encoded(self) -> Any:
+        """A photo's questions come together, but may span batches."""
+        backbone: Any = self.backbone
+        return lru_cache(2)(lambda path, content: backbone.read_photos([load_photo(path)])[0])
+
+    @cached_property
     def loaded(self) -> tuple[Any, Any]:
         """The processor and the model."""
+        if self.backbone:
+            return self.backbone.processor, self.backbone.model
         from transformers import AutoModelForImageTextToText, AutoProcessor
 
         with loading_model(self.settings.model, "backbone.model"):
@@ -81,6 +133,13 @@ class ZeroShot(ZeroShotModel):
 
     @torch.inference_mode()
     def reply(self, questions: Sequence[str], photos: Sequence[Path]) -> list[str]:
+        if (backbone := self.backbone) is None:
+            return self._generated(questions, photos)
+        regions = Regions(*map(torch.from_numpy, padded([self._encoded(path, sha256(path)) for path in photos])))
+        fused = backbone(*move_data_to_device((backbone.tokeniser(questions), regions), torch.device(self._device)))
+        return list(map(backbone.text_of, backbone.replies(fused)))
+
+    def _generated(self, questions: Sequence[str], photos: Sequence[Path]) -> list[str]:
         processor, model = self.loaded
         texts = [self.settings.prompt.replace("{question}", question) for question in questions]
         pictures = list(map(load_photo, photos))
@@ -110,7 +169,7 @@ class ZeroShot(ZeroShotModel):
             found = [text for at in starts for text in self.reply(questions[at : at + size], photos[at : at + size])]
             file.write(json.dumps(found).encode())
 
-        key = self.settings.model_dump() | {"model": model_fingerprint(self.settings.model)}
+        key = self.settings.model_dump() | {"model": model_fingerprint(self.settings.model), "reading": _READING}
         key["weights"] = input_fingerprint(self.settings.model, Path())  # a hub's name may come to mean other weights
         key |= {"questions": texts_fingerprint(questions), "photos": contents_fingerprint(photos)}
         shards = run_shards("replies", key, math.ceil(len(questions) / size / _BATCHES_PER_SHARD), ".json", write)

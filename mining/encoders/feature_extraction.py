@@ -1,5 +1,6 @@
-"""Region features from photos: a timm model's grid, or a transformers detector's objects."""
+"""Region features from photos: an image encoder's grid, or a detector's objects."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -20,6 +21,7 @@ from compvqa.sources.vision.photos import load_photo
 from compvqa.sources.vision.pixels import cell_boxes
 from compvqa.sources.vision.store import ExtractedStore, FromPhotos, VisualStore
 
+FROM_PHOTOS = ("timm:", "encoder:", "detector:")  # how its extractors' names begin
 _PART_SIZE = 8192
 _KEY = "data.features.from_photos.model"
 # Photos to each one's features [regions, width] and boxes [regions, 4] in 0..1.
@@ -42,14 +44,30 @@ class PendingStore(FromPhotos):
 def extractor_name(settings: ExtractorSettings) -> str:
     """All that decides the features, since a checkpoint accepts only its own extractor's."""
     model = model_fingerprint(settings.model)
-    if settings.library == "timm":
-        return f"timm:{model}:grid{settings.grid}"
+    if (kind := _kind(settings)) != "detector":
+        return f"{kind}:{model}:grid{settings.grid}"
     return f"detector:{model}:{settings.min_regions}-{settings.max_regions}@{settings.threshold}"
 
 
 def load_extractor(settings: ExtractorSettings, device: str) -> Extract:
     with loading_model(settings.model, _KEY):
-        return (_grid if settings.library == "timm" else _detector)(settings, device)
+        return {"timm": _grid, "encoder": _encoder_grid, "detector": _detector}[_kind(settings)](settings, device)
+
+
+def _kind(settings: ExtractorSettings) -> str:
+    if settings.library == "timm":
+        return "timm"
+    with suppress(OSError, ValueError):  # loading it names the fault, and stored features need no model
+        if not _is_a_detector(settings.model):
+            return "encoder"
+    return "detector"
+
+
+@cache
+def _is_a_detector(model: str) -> bool:
+    from transformers import AutoConfig
+
+    return any("ObjectDetection" in name for name in AutoConfig.from_pretrained(model).architectures or ())
 
 
 def extract_store(
@@ -60,11 +78,24 @@ def extract_store(
     Args:
         splits: per split, its photos by image id.
     """
-    name, extractor = extractor_name(settings), cache(lambda: load_extractor(settings, device))
+    load = partial(load_extractor, settings, device)
+    return extracted(extractor_name(settings), load, settings.batch_size, dtype, ExtractedStore, splits)
+
+
+def extracted(
+    name: str,
+    load: Callable[[], Extract],
+    batch_size: int,
+    dtype: str,
+    kind: type[ExtractedStore],
+    splits: Sequence[dict[str, Path]],
+) -> VisualStore:
+    """As `extract_store`, for any extractor. It is loaded only if the cache lacks something."""
+    extractor = cache(load)
 
     def read(photos: list[tuple[str, Path]], skip: int) -> Iterator[ImageRegions]:
-        for start in range(skip, len(photos), settings.batch_size):
-            batch = photos[start : start + settings.batch_size]
+        for start in range(skip, len(photos), batch_size):
+            batch = photos[start : start + batch_size]
             pictures = [load_photo(path) for _, path in batch]
             for (key, path), picture, (features, boxes) in zip(batch, pictures, extractor()(pictures), strict=True):
                 yield ImageRegions(key, features, boxes * np.tile(picture.size, 2), picture.size, str(path))
@@ -82,9 +113,7 @@ def extract_store(
     for number, part in enumerate(parts):
         with suppress(Busy):
             built[number] = build(part, wait=False)
-    return ExtractedStore(
-        [built.get(number) or build(part, wait=True) for number, part in enumerate(parts)], name, paths
-    )
+    return kind([built.get(number) or build(part, wait=True) for number, part in enumerate(parts)], name, paths)
 
 
 def _grid(settings: ExtractorSettings, device: str) -> Extract:
@@ -107,6 +136,29 @@ def _grid(settings: ExtractorSettings, device: str) -> Extract:
         elif getattr(model, "output_fmt", "NCHW") == "NHWC":
             maps = maps.permute(0, 3, 1, 2)
         pooled = F.adaptive_avg_pool2d(maps, side).flatten(2).transpose(1, 2)
+        return [(features, cells) for features in pooled.float().cpu().numpy()]
+
+    return extract
+
+
+def _encoder_grid(settings: ExtractorSettings, device: str) -> Extract:
+    """A vision transformer of transformers, such as SigLIP's or DINOv2."""
+    from transformers import AutoImageProcessor, AutoModel
+
+    processor = AutoImageProcessor.from_pretrained(settings.model)
+    model = load_pretrained(AutoModel, settings.model, _KEY, fresh=["*pooler*"])[0]
+    model, cells = getattr(model, "vision_model", model).to(device).eval(), cell_boxes(settings.grid, settings.grid)
+    crop = processor.crop_size if getattr(processor, "do_center_crop", False) else None
+    squashed = {"size": {"height": crop["height"], "width": crop["width"]}, "do_center_crop": False} if crop else {}
+
+    @torch.inference_mode()
+    def extract(photos: list[Image]) -> list[tuple[np.ndarray, np.ndarray]]:
+        pixels = processor(photos, return_tensors="pt", **squashed)["pixel_values"].to(device, model.dtype)
+        maps = model(pixel_values=pixels).last_hidden_state
+        if maps.ndim == 3:  # the patches come after any class or register tokens
+            side = math.isqrt(maps.shape[1])
+            maps = maps[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+        pooled = F.adaptive_avg_pool2d(maps, settings.grid).flatten(2).transpose(1, 2)
         return [(features, cells) for features in pooled.float().cpu().numpy()]
 
     return extract

@@ -79,7 +79,7 @@ class ImageVectors:
                 batches = ([load_photo(path) for path in paths[i : i + size]] for i in range(0, len(paths), size))
                 np.save(file, np.concatenate([encoder()(batch) for batch in batches]))
             else:
-                np.save(file, [corpus.store.regions(row)[0].mean(axis=0, dtype="f4") for row in store_rows[span]])
+                np.save(file, [corpus.store.mean_features(row) for row in store_rows[span]])
 
         return run_shards("image_vectors", identity, math.ceil(len(store_rows) / _SHARD_SIZE), ".npy", write)
 

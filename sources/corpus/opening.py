@@ -39,7 +39,7 @@ def open_corpus(
     """
     settings = with_benchmarks_found(settings)
     splits = list(dict.fromkeys([settings.train] * training + settings.evaluation_splits))
-    counted = [] if answers or settings.answers.file else settings.answers.splits
+    counted = [] if answers is not None or settings.answers.file else settings.answers.splits
     counted = [settings.train] if counted == ["train"] else counted
     sources = [settings.train if split == "val" and settings.set_aside else split for split in splits]
     inputs = find_inputs(settings, sources, counted, can_extract=extract is not None)

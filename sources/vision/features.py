@@ -21,10 +21,10 @@ from compvqa.sources.vision.store import VisualStore, check_agreement
 
 
 class ExtractorSettings(Settings):
-    # `timm` gives a grid of cells, and `transformers` a detector's objects.
+    # What loads the model. A detector of `transformers` gives its objects, and any other model a grid of cells.
     library: Literal["timm", "transformers"] = "timm"
     model: Text = "resnet101.tv_in1k"  # the model's name in that library, or its folder
-    grid: PositiveInt = 7  # for `timm` only: cells along each side of the grid
+    grid: PositiveInt = 7  # unless it is a detector: cells along each side of the grid
     threshold: float = Field(0.2, ge=0, le=1)  # for a detector only: the confidence that an object needs
     min_regions: PositiveInt = 10  # for a detector only: the fewest objects kept per photo, even below the threshold
     max_regions: PositiveInt = 100  # for a detector only: the most objects kept per photo

@@ -86,8 +86,12 @@ class PixelStore(FromPhotos):
 
 
 def checked_pixel_store(grid: PixelGrid, splits: Sequence[dict[str, Path]]) -> PixelStore:
+    return with_photos_checked(PixelStore(grid, splits), splits)
+
+
+def with_photos_checked(store: PixelStore, splits: Sequence[dict[str, Path]]) -> PixelStore:
     """Each photo is decoded once beforehand, so that a broken one does not end a run hours in."""
-    store, start = PixelStore(grid, splits), 0
+    start = 0
     for photos in splits:
         rows, start = np.arange(start, start + len(photos)), start + len(photos)
 

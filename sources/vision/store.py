@@ -16,6 +16,8 @@ from compvqa.sources.vision.conversion import are_alike, read_index
 class VisualStore:
     """The images of several converted sources under one numbering. Of two equal ids, the first wins."""
 
+    is_of_a_backbone = False  # whether it serves a backbone with an image encoder of its own
+
     def __init__(self, parts: Sequence[Artefact], extractor: str, colour_order: str) -> None:
         self.parts, self.extractor, self.colour_order = list(parts), extractor, colour_order
         widths = {part.report["width"] for part in parts}
@@ -55,6 +57,10 @@ class VisualStore:
         local = row - self._first_rows[part]
         span = slice(self._offsets[part][local], self._offsets[part][local + 1])
         return self._features[part][span], self._boxes[part][span]
+
+    def mean_features(self, row: int) -> np.ndarray:
+        """[width]: the mean over the image's regions."""
+        return self.regions(row)[0].mean(axis=0, dtype="f4")
 
     def contents(self, rows: np.ndarray) -> np.ndarray:
         """[n] uint64: a hash of what each image shows, whatever its id."""

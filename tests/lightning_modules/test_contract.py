@@ -86,7 +86,9 @@ def test_a_sample_does_not_depend_on_its_batch_or_its_padding(built):
         close = {"atol": 1e-4, "rtol": 1e-4}
         torch.testing.assert_close(alone.words[0], together.words[row, :words], **close)
         torch.testing.assert_close(alone.regions[0], together.regions[row, :boxes], **close)
-        torch.testing.assert_close(backbone.task_loss(alone, type(targets)(targets.scores[row, None])), loss, **close)
+        torch.testing.assert_close(
+            backbone.task_loss(alone, type(targets)(*(part[row, None] for part in targets))), loss, **close
+        )
         assert backbone.answer(alone) == [answers[row]]
 
 

@@ -48,6 +48,7 @@ def test_the_lxmert_cases_need_only_torch_lightning_and_transformers(tmp_path):
     (tmp_path / "compvqa").mkdir()
     for name in SUBPACKAGES:
         (tmp_path / "compvqa" / name).symlink_to(project / name)
+    (tmp_path / "compvqa/losses.py").symlink_to(project / "compvqa/losses.py")
     script = f"""
 import importlib.util, sys
 sys.path.append({str(tmp_path)!r})

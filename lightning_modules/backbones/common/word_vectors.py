@@ -81,6 +81,10 @@ class WordBackbone(ClassifierBackbone):
             self.tokeniser.extend(list(compress(words, found.tolist())))
             self.looked_up = torch.cat([self.looked_up, vectors[found].to(self.looked_up)])
 
+    def card(self) -> list[str]:
+        remark = "The folder has only the most useful part of the model's word vectors, so a rare word may be unknown."
+        return [remark] * bool(getattr(self.settings, "glove", None))
+
     def export_files(self, folder: Path, root: Path, texts: Iterable[str]) -> dict[str, Any]:
         """GloVe's file is gigabytes, and lists the commonest words first."""
         if not self.settings.glove:

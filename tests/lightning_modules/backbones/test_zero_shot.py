@@ -56,7 +56,11 @@ def test_a_reply_does_not_depend_on_its_batch(model, toy_copy):
     replies = asker.reply(questions, photos)
     assert replies == [asker.reply([question], [photo])[0] for question, photo in zip(questions, photos, strict=True)]
     assert replies[::-1] == asker.replies(questions[::-1], photos[::-1])
-    assert "forward" in vars(asker.loaded[1].model.vision_model)  # the repeated photo was encoded once
+    assert asker.backbone is not None
+    other = ZeroShot(asker.settings)
+    other.backbone = None  # as for a family that no backbone wraps
+    assert other.reply(questions, photos) == replies
+    assert "forward" in vars(other.loaded[1].model.vision_model)  # the repeated photo was encoded once
     assert replies[0] != replies[1]
     assert "Dog" not in replies[0]
 

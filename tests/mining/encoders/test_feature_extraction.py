@@ -33,6 +33,31 @@ def test_a_grid_cells_box_is_where_its_features_come_from(tmp_path, model, width
     assert boxes[np.linalg.norm(marked - plain, axis=1).argmax()].tolist() == [0.5, 0, 1, 0.5]
 
 
+def test_siglip_serves_for_features_and_image_supports(toy_copy, tmp_path):
+    import torch
+    import transformers as hf
+
+    from compvqa.datamodules import GqaDataModule
+    from small_models import LAYERS, SQUARE, VISION
+
+    torch.manual_seed(0)
+    model = hf.SiglipModel(hf.SiglipConfig(text_config=LAYERS, vision_config=VISION)).eval()
+    model.save_pretrained(folder := str(tmp_path / "siglip"))
+    (processor := hf.SiglipImageProcessor(size=SQUARE)).save_pretrained(folder)
+    features = {"source": "photos", "from_photos": {"library": "transformers", "model": folder, "grid": 4}}
+    mining = {"image_supports": {"encoder": {"library": "transformers", "model": folder}}}
+    data = GqaDataModule(toy_copy, features=features, mining=mining)
+    ids = data.corpus.train.image_ids.tolist()
+    with torch.no_grad():
+        expected = model.vision_model(
+            **processor([Image.open(toy_copy / f"images/{key}.jpg") for key in ids], return_tensors="pt")
+        )
+    found = data.corpus.store.regions(data.corpus.store_rows["train"][0])[0]
+    np.testing.assert_allclose(found, expected.last_hidden_state[0], atol=1e-4)
+    cosines = torch.cosine_similarity(expected.pooler_output[:1], expected.pooler_output)
+    assert data.mined("image_supports")["supports"][0].as_py()[0] == ids[cosines[1:].argmax() + 1]
+
+
 def test_a_detector_finds_an_annotated_object(samples):
     from compvqa.evaluation.metrics.grounding_recall import correct_regions
     from compvqa.sources.vision.object_boxes import read_scene_graphs

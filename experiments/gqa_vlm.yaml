@@ -1,0 +1,3 @@
+# SmolVLM, or any decoder-only model, with LoRA on GQA. `compvqa eval gqa_vlm` gives its zero-shot score.
+#   make exp NAME=gqa_vlm
+parts: [gqa, vlm]

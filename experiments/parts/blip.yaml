@@ -1,0 +1,29 @@
+# BLIP-VQA, fine-tuned with LoRA on its frozen image encoder's cached output.
+backbone:
+  type: blip
+  lora: {r: 8, lora_alpha: 16}
+data:
+  batch_size: 32
+  micro_batch_size: 16
+  eval_batch_size: 32
+  features: {dtype: float16}
+optimiser:
+  lr: 2e-4
+  warmup: 0.03
+trainer:
+  max_epochs: 1
+  gradient_clip_val: 1.0
+
+presets:
+  tiny:
+    data: {batch_size: 16}
+    mining:
+      image_supports:
+        encoder: {library: transformers, model: google/siglip-base-patch16-224}
+    optimiser: {lr: 5e-4, warmup: 0.1}
+    trainer: {max_steps: 100}
+  toy:
+    backbone: {model: null, max_new_tokens: 3}
+    data: {batch_size: 64, micro_batch_size: null}
+    optimiser: {lr: 1e-2}
+    trainer: {max_epochs: 4, max_steps: -1}

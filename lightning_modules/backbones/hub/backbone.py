@@ -1,0 +1,234 @@
+"""What BLIP and the decoder-only models share. B rows, K answers, T answer tokens, R regions, d state width."""
+
+import shutil
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from compvqa.datamodules.batches import NO_TOKEN, Regions, Targets, TextTargets
+from compvqa.datamodules.prompts import PromptTokeniser
+from compvqa.evaluation.metrics.free_text import short_answer
+from compvqa.lightning_modules.backbone import Backbone, Blueprint, Fused
+from compvqa.lightning_modules.backbones.hub.loading import revision_of
+from compvqa.lightning_modules.backbones.hub.lora import Factors, PhotoAdapter, add_lora, write_adapter
+from compvqa.lightning_modules.backbones.hub.settings import HubSettings
+from compvqa.sources.cache import digest
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.progress import notice
+from compvqa.sources.vision.encoded import Encode, PhotoEncoder, packed_photo, unpacked_photo
+
+_RANK = 8  # peft's default
+_SIGNATURE_LENGTH = 512
+Encoded = list[tuple[Tensor, np.ndarray]]  # each photo's features [R, width] and boxes [R, 4]
+
+
+class HubBackbone(Backbone):
+    """Unlike other backbones it is built with its published weights, since a LoRA checkpoint leaves them out.
+
+    Attributes:
+        model: transformers' own, with peft's layers in it.
+        photo_adapter: None if the image encoder is trained.
+    """
+
+    settings_type: ClassVar[type[HubSettings]]
+    is_open_ended = True
+    settings: HubSettings
+    tokeniser: PromptTokeniser
+    photo_adapter: PhotoAdapter | None
+
+    def __init__(self, settings: HubSettings, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint)
+        self.processor, self.model = self.load_model(settings, blueprint.architecture["revision"])
+
+    @classmethod
+    @abstractmethod
+    def load_model(cls, settings: Any, revision: str) -> tuple[Any, Any]:
+        """The processor and the model."""
+
+    @abstractmethod
+    def encode_photos(self, photos: Sequence[Image]) -> Encoded:
+        """Through the processor and the image encoder."""
+
+    @abstractmethod
+    def language_parts(self) -> list[nn.Module]:
+        """The modules that are trained even if the image encoder is frozen."""
+
+    @abstractmethod
+    def photo_factors(self, adapter: PhotoAdapter) -> dict[str, Factors]:
+        """The change to the model's own layers that equals the adapter, by their names."""
+
+    @abstractmethod
+    def answer_logits(self, fused: Fused, ids: Tensor) -> Tensor:
+        """[N, V] for the N real tokens of the answers `ids` [B, K, T], each given those before it."""
+
+    @abstractmethod
+    def replies(self, fused: Fused) -> list[list[int]]:
+        """Each row's greedy answer, without its end token."""
+
+    @classmethod
+    def design(cls, settings: Any, corpus: Corpus | None) -> Blueprint:
+        answers, architecture = corpus.answers if corpus else [], {"revision": revision_of(settings)}
+        return Blueprint(answers=answers, feature_width=0, tokeniser="", architecture=architecture)
+
+    @classmethod
+    def fetch(cls, settings: Any, root: Path) -> None:
+        cls.without_data(settings.model_copy(update={"lora": None}))
+
+    @classmethod
+    def without_data(cls, settings: Any) -> Self:
+        return cls(settings, cls.design(settings, None))
+
+    @classmethod
+    def photo_encoder(cls, settings: HubSettings) -> PhotoEncoder:
+        def name() -> str:
+            label = f"{settings.model}@" * bool(settings.model and not Path(settings.model).expanduser().is_dir())
+            options = digest([cls.__name__, revision_of(settings), settings.processor, settings.dtype])
+            return f"own:{label}{options[:12]}"
+
+        def load(device: str) -> Encode:
+            with torch.random.fork_rng(devices=[]):
+                frozen = settings.model_copy(update={"lora": None, "freeze_image_encoder": True})
+                return cls.without_data(frozen).to(device).eval().read_photos
+
+        return PhotoEncoder(name, load, settings.cache_images and not settings.trains_image_encoder)
+
+    def choose_what_trains(self, adaptable: Sequence[str], always: Sequence[str], photo_width: int | None) -> None:
+        """Call it last in `__init__`.
+
+        Args:
+            adaptable, always: the layers that LoRA may adapt, and those that it must.
+            photo_width: None for a model that can have no photo adapter.
+        """
+        settings, self.photo_adapter = self.settings, None
+        self._listed = {tuple(self.tokeniser.answer_ids(answer)): answer for answer in reversed(self.blueprint.answers)}
+        if settings.lora is not None:
+            add_lora(self.model, settings.lora, adaptable, always)
+            self.register_state_dict_post_hook(_drop_published)
+            self.register_load_state_dict_pre_hook(_keep_published)
+        elif settings.freeze_image_encoder:
+            self.model.requires_grad_(False)
+            nn.ModuleList(self.language_parts()).requires_grad_(True)
+        if photo_width and not settings.trains_image_encoder:
+            self.photo_adapter = PhotoAdapter(photo_width, (settings.lora or {}).get("r", _RANK))
+
+    def initialise(self, corpus: Corpus) -> None:
+        if long := [each for ids, each in self._listed.items() if len(ids) > self.settings.max_new_tokens]:
+            notice(f"{len(long)} answers are cut at backbone.max_new_tokens: {some_of(long, 3)}")
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if not self.settings.trains_image_encoder:  # its dropout would make it differ from its cached output
+            self.model.eval()
+            nn.ModuleList(self.language_parts()).train(mode)
+        return self
+
+    def read_photos(self, photos: list[Image]) -> list[tuple[np.ndarray, np.ndarray]]:
+        if not self.photo_encoder(self.settings).is_cached:
+            return list(map(packed_photo, photos))
+        with torch.no_grad():
+            return [(features.float().cpu().numpy(), boxes) for features, boxes in self.encode_photos(photos)]
+
+    def as_regions(self, images: Regions) -> Regions:
+        if images.features.dtype != torch.uint8:
+            return images
+        first, copy_of = distinct_rows(images.features)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.settings.trains_image_encoder):
+            encoded = self.encode_photos([unpacked_photo(rows.numpy()) for rows in images.features[first].cpu()])
+        parts = (
+            [features for features, _ in encoded],
+            [torch.tensor(boxes, dtype=torch.float32) for _, boxes in encoded],
+            [torch.ones(len(boxes), dtype=torch.bool) for _, boxes in encoded],
+        )
+        return Regions(*(pad_sequence(each, True).to(copy_of.device).index_select(0, copy_of) for each in parts))
+
+    def task_loss(self, fused: Fused, targets: Targets) -> Tensor:
+        """[B]: the mean cross-entropy of an answer's tokens, averaged over the row's answers by their scores."""
+        _, ids, weights = targets if isinstance(targets, TextTargets) else self._spelt(targets.scores)
+        real = ids != NO_TOKEN
+        each = F.cross_entropy(self.answer_logits(fused, ids).float(), ids[real], reduction="none")
+        sums = each.new_zeros(ids.shape).masked_scatter(real, each).sum(dim=2)
+        return (weights * sums / real.sum(dim=2).clamp(min=1)).sum(dim=1)
+
+    def _spelt(self, scores: Tensor) -> Any:
+        """For a regulariser that builds plain `Targets`."""
+        places = [row.nonzero()[:, 0].tolist() for row in scores]
+        answers = [[self.blueprint.answers[place] for place in row] for row in places]
+        values = [row[chosen].tolist() for row, chosen in zip(scores, places, strict=True)]
+        return [part.to(scores.device) for part in self.tokeniser.targets(scores, answers, values)]
+
+    @torch.no_grad()
+    def answer(self, fused: Fused) -> list[str]:
+        return [self._listed.get(tuple(ids)) or short_answer(self.text_of(ids)) for ids in self.replies(fused)]
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        return self.processor.tokenizer.decode(ids, skip_special_tokens=True)
+
+    def card(self) -> list[str]:
+        name, revision = self.settings.model, self.blueprint.architecture["revision"]
+        if name is None:
+            return []
+        is_local = Path(name).expanduser().is_dir()
+        source = "the folder `published`" if is_local else f"`{name}` at revision `{revision}`, which is downloaded"
+        adapter = (
+            f"The folder `adapter` opens without compvqa: load that model as a `{type(self.model).__name__}`, and call "
+            f"peft's `PeftModel.from_pretrained(model, 'this/folder/adapter')`. Its prompt: `{self.settings.prompt!r}`"
+        )
+        return [f"It is built on {source}.", *[adapter] * (self.settings.lora is not None)]
+
+    def export_files(self, folder: Path, root: Path, texts: Iterable[str]) -> dict[str, Any]:
+        """The adapter in peft's format, and the published model too if it is not on the hub."""
+        name = self.settings.model
+        is_local = name is not None and Path(name).expanduser().is_dir()
+        if name and is_local:
+            (folder / "published").mkdir()
+            for file in filter(Path.is_file, Path(name).expanduser().iterdir()):
+                shutil.copyfile(file, folder / "published" / file.name)
+        if name and self.settings.lora is not None:
+            factors = self.photo_factors(self.photo_adapter) if self.photo_adapter else {}
+            base = ("published", None) if is_local else (name, self.blueprint.architecture["revision"])
+            write_adapter(folder / "adapter", self.model, factors, *base)
+        return {"model": "published"} if is_local else {}
+
+
+def _published_weights(backbone: Any, prefix: str) -> dict[str, Tensor]:
+    tensors = backbone.model.state_dict(prefix=f"{prefix}model.")
+    return {name: tensor for name, tensor in tensors.items() if ".lora_" not in name}
+
+
+def _drop_published(backbone: nn.Module, weights: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    for name in _published_weights(backbone, prefix):
+        del weights[name]
+
+
+def _keep_published(backbone: nn.Module, weights: dict[str, Tensor], prefix: str, *others: Any) -> None:
+    weights |= _published_weights(backbone, prefix)
+
+
+def distinct_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """One row of each kind [U], and which of those each row equals [B]."""
+    flat, places = rows.detach().flatten(1), torch.arange(len(rows), device=rows.device)
+    step = flat.shape[1] // _SIGNATURE_LENGTH | 1
+    kinds, copy_of = flat[:, ::step].float().unique(dim=0, return_inverse=True)
+    first = places.new_zeros(len(kinds)).scatter_reduce(0, copy_of, places, "amin", include_self=False)
+    same = all(flat[row].equal(flat[other]) for row, other in enumerate(first[copy_of].tolist()) if row != other)
+    return (first, copy_of) if same else (places, places)
+
+
+def next_tokens(logits: Tensor) -> Tensor:
+    if logits.isnan().any():  # argmax would still name an answer
+        raise UserError("The model's logits are NaN, so it has no answers. Try trainer.precision=32-true.")
+    return logits.argmax(dim=1)
+
+
+def sees_own_answer(answers: int, length: int, device: torch.device) -> Tensor:
+    """[K * T, K * T]: laid end to end, each answer's tokens see only those before them in the same answer."""
+    return torch.block_diag(*[torch.ones(length, length, device=device).tril()] * answers).bool()

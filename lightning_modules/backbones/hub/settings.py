@@ -1,0 +1,77 @@
+"""The settings that BLIP and the decoder-only models share, and what is known of their weights' past."""
+
+from typing import Any, Literal
+
+from pydantic import PositiveInt, field_validator
+
+from compvqa.lightning_modules.backbone import BackboneSettings, Pretrained
+from compvqa.sources.settings import Text
+
+BLIP_VQA, SMOL_VLM = "Salesforce/blip-vqa-base", "HuggingFaceTB/SmolVLM-256M-Instruct"
+SHORT_ANSWER_PROMPT = "{question}\nAnswer with a single word or phrase."
+_TRAINED_ON_VQA = (BLIP_VQA, "Salesforce/blip-vqa-capfilt-large")
+_VQA_SPLITS = ["vqa2/train", "vqa2/val", "vqacp2/train", "vqacp2/test"]
+
+
+def with_the_question(prompt: str) -> str:
+    if "{question}" not in prompt:
+        raise ValueError("must hold {question}")
+    return prompt
+
+
+class HubSettings(BackboneSettings):
+    file_settings = ("model",)
+
+    pretrained: None = None  # not used: `model` names the weights
+    pixels: None = None  # not used: the model's own processor prepares the photos
+    compile: Literal[False] = False  # not available for these models
+    # A hub name or a folder; null for a small model with random weights that knows the toy world's words.
+    model: Text | None
+    revision: Text | None = None  # the hub model's branch, tag or commit; null for the latest
+    # The splits in the model's training data, such as `vqa2/val`; null for what compvqa knows, which may be nothing.
+    seen: list[str] | None = None
+    # The arguments of peft's `LoraConfig`; null for full fine-tuning. Without `target_modules`, every linear layer of
+    # the language model is adapted.
+    lora: dict[str, Any] | None = {"r": 8, "lora_alpha": 16}
+    freeze_image_encoder: bool = False  # freeze it in full fine-tuning too; with LoRA it is always frozen
+    cache_images: bool = True  # keep a frozen image encoder's output in the cache, and do not compute it at every step
+    processor: dict[str, Any] = {}  # options for the model's processor, such as `do_image_splitting`
+    prompt: str = "{question}"  # what the model is asked; it must hold `{question}` once
+    max_tokens: PositiveInt = 64  # questions are cut to this many tokens
+    max_new_tokens: PositiveInt = 12  # the most tokens in an answer, counting the end token
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # the type that the published weights are loaded in
+
+    @field_validator("prompt")
+    @classmethod
+    def _has_one_question(cls, prompt: str) -> str:
+        if with_the_question(prompt).count("{question}") > 1:
+            raise ValueError("must hold {question} only once")
+        return prompt
+
+    @field_validator("lora")
+    @classmethod
+    def _fits_peft(cls, lora: dict[str, Any] | None) -> dict[str, Any] | None:
+        from compvqa.lightning_modules.backbones.hub.lora import lora_config
+
+        if lora is not None and not lora.keys() <= {"r", "lora_alpha"}:  # peft takes seconds to import
+            lora_config(lora)
+        if lora is not None and not (type(rank := lora.get("r", 8)) is int and rank > 0):
+            raise ValueError("r must be a whole number above 0")
+        return lora
+
+    @property
+    def trains_image_encoder(self) -> bool:
+        return self.lora is None and not self.freeze_image_encoder
+
+    def published(self) -> Pretrained | None:
+        known = _VQA_SPLITS * (self.model in _TRAINED_ON_VQA)
+        return Pretrained(weights=self.model, seen=known if self.seen is None else self.seen) if self.model else None
+
+    def caveats(self) -> list[str]:
+        if self.model in _TRAINED_ON_VQA:
+            return [
+                f"{self.model} was trained on VQA v2 train and val, and on Visual Genome's questions, whose photos are "
+                "those of GQA's train and val. No hold-out is novel to it."
+            ]
+        unknown = f"The training data of {self.model} is unknown, and may hold these questions or photos."
+        return [unknown] * (self.model is not None and self.seen is None)
