@@ -1,19 +1,18 @@
 """The LightningModule: any backbone, with any regularisers."""
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule
+from lightning import Callback
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
-from compvqa.datamodules.batches import Batch, Samples
+from compvqa.datamodules.batches import Batch
 from compvqa.datamodules.plan import stream
 from compvqa.datamodules.vqa_datamodule import Training
-from compvqa.evaluation.metrics.scorer import numeric_scores, scorer_of
+from compvqa.lightning_modules.answering import AnsweringModule
 from compvqa.lightning_modules.backbone import Backbone
 from compvqa.lightning_modules.checkpoint_format import FORMAT_VERSION, SECTION, read_checkpoint
 from compvqa.lightning_modules.optimisation import OptimiserSettings, build_optimiser, learning_rate
@@ -27,7 +26,7 @@ def torch_seed(seed: int, name: str, *counters: int) -> int:
     return int(stream(seed, name, *counters).integers(1 << 62))
 
 
-class VqaModule(LightningModule):
+class VqaModule(AnsweringModule):
     """Runs planned steps, and gathers one answer per question in evaluation.
 
     Attributes:
@@ -39,7 +38,6 @@ class VqaModule(LightningModule):
         regularisers: those that are attached, by name.
         task_steps_done: the task steps trained so far.
         seed: decides the batches, the regularisers' sampling and dropout.
-        reports: whether it logs its losses and scores. The command line has a callback for that.
     """
 
     def __init__(
@@ -61,10 +59,7 @@ class VqaModule(LightningModule):
         self.task_steps_done = 0
         self.averaged_weights: dict[str, torch.Tensor] = {}  # of the backbone, if optimiser.average is set
         self.origin: dict[str, Any] = {}  # further entries for checkpoints: their run's id, and the weights' history
-        self.answers: list[str] = []  # to the split evaluated last, in its order, on every rank
-        self.scores: dict[str, Any] = {}  # of val, when it was last evaluated
-        self.seed, self.reports = schedule.plan.seed if schedule else 0, True
-        self._answered: dict[int, str] = {}
+        self.seed = schedule.plan.seed if schedule else 0
         self._saved_heads: dict[str, Tensor] = {}
         self._latest_terms: dict[str, Tensor] = {}
 
@@ -113,10 +108,6 @@ class VqaModule(LightningModule):
             raise UserError(f"A checkpoint fixes its model, so {some_of(unknown)} cannot be set. See init_from.")
         module = module_from_saved(cls, checkpoint_path, optimiser)
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
-
-    @property
-    def _data(self) -> Any:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
 
     def keep_heads(self, weights: Mapping[str, Tensor]) -> None:
         """Hold a checkpoint's `heads.*` tensors until their regularisers are attached."""
@@ -240,54 +231,6 @@ class VqaModule(LightningModule):
         if gradient_clip_val:
             clip = nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else nn.utils.clip_grad_norm_
             clip(self.parameters(), gradient_clip_val)
-
-    def predict_step(self, samples: Samples) -> list[str]:
-        """One answer for each of the batch's questions."""
-        return self.backbone.answer(self.backbone(samples.questions, samples.images))
-
-    def validation_step(self, samples: Samples) -> None:
-        self._answered.update(zip(samples.rows.tolist(), self.predict_step(samples), strict=True))
-
-    def on_validation_epoch_start(self) -> None:
-        self._answered = {}
-
-    def on_validation_epoch_end(self) -> None:
-        answered = self._gathered()
-        if not self.trainer.sanity_checking:
-            self.scores = self._reported("val", "val", answered)
-
-    def test_step(self, samples: Samples) -> None:
-        self.validation_step(samples)
-
-    def on_test_epoch_end(self) -> None:
-        answered = self._gathered()
-        if self.reports:
-            self._reported("test", self._data.test_split, answered)
-
-    def _gathered(self) -> dict[int, str]:
-        parts: list[Any] = [self._answered]
-        if self.trainer.world_size > 1:
-            parts *= self.trainer.world_size
-            distributed.all_gather_object(parts, self._answered)
-        by_row = {row: answer for part in parts for row, answer in part.items()}
-        self.answers, self._answered = [by_row[row] for row in sorted(by_row)], {}
-        return by_row
-
-    def _reported(self, stage: str, split: str, answered: Mapping[int, str]) -> dict[str, Any]:
-        """Every rank has every answer, and so logs the same figures."""
-        data = self._data
-        found = data.scores(split, answered, final=stage == "test")
-        for name, scores in found.items():
-            figures = numeric_scores(
-                stage if name == split else name, scores, scorer_of(data.settings.data_set).breakdowns
-            )
-            exact = {key: torch.tensor(value, dtype=torch.float64) for key, value in figures.items()}
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*sync_dist=True.*")
-                self.log_dict(exact, logger=self.reports and None, batch_size=1)
-            if "partial" in scores:
-                rank_zero_warn(f"The {name} score is partial: it covers only {scores['count']:.0f} of the questions.")
-        return found.get(split, {})
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning's loop state counts passes, which depend on the devices; `global_step` does not.

@@ -23,7 +23,7 @@ presets:
       image_supports:
         encoder: {library: transformers, model: google/siglip-base-patch16-224}
     optimiser: {lr: 5e-4, warmup: 0.1}
-    trainer: {max_steps: 100}
+    trainer: {max_steps: 64}
   toy:
     backbone: {model: null, max_new_tokens: 3}
     data: {batch_size: 64, micro_batch_size: null}

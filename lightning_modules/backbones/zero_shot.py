@@ -101,7 +101,7 @@ class ZeroShot(ZeroShotModel):
             return None
         kind = Blip if self._is_blip else Vlm
         shared = self.settings.model_dump(include={"model", "processor", "max_new_tokens", "dtype"})
-        frozen = {"lora": None, "freeze_image_encoder": True, "max_tokens": _UNCUT}
+        frozen: dict[str, Any] = {"lora": None, "freeze_image_encoder": True, "max_tokens": _UNCUT}
         try:
             settings = kind.settings_type(**shared, **frozen, prompt=self._prompt)
             return kind.without_data(settings).to(self._device).eval()

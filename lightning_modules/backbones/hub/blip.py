@@ -131,7 +131,8 @@ class Blip(HubBackbone):
     def replies(self, fused: Fused) -> list[list[int]]:
         memory, mask = self._memory(fused), fused.extras["mask"]
         ids = torch.full((len(mask), 1, 1), self._start_id, device=mask.device)
-        rows, found = torch.arange(len(mask), device=mask.device), {}
+        rows = torch.arange(len(mask), device=mask.device)
+        found: dict[int, list[int]] = {}
         while len(rows) and ids.shape[2] <= self.settings.max_new_tokens:
             states = self._decode(ids, torch.ones_like(ids, dtype=torch.bool), memory, mask)
             chosen = next_tokens(self.model.text_decoder.cls(states[:, -1]))

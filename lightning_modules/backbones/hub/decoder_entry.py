@@ -131,7 +131,8 @@ def token_boxes(processor: Any, photo: Image.Image, is_photo: Tensor, grid: tupl
 
 
 def trial_photo() -> Image.Image:
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (168, 252, 3), np.uint8))
+    """Narrow, so that a processor cuts it into few tiles."""
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 256, 3), np.uint8))
 
 
 def arrangement_of(name: str | None, processor: Any, model: Any) -> tuple[Arrangement, set[int]]:

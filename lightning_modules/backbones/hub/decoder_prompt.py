@@ -26,7 +26,7 @@ class Prompt:
 
 
 def prompt_of(settings: HubSettings, processor: Any, model: Any) -> Prompt:
-    words, photo = processor.tokenizer, trial_photo().resize((56, 56))
+    words, photo = processor.tokenizer, trial_photo()
     definition = words.backend_tokenizer.to_str()
     encoder, rows = whole_encoder(definition), []
     for question in _TRIALS:

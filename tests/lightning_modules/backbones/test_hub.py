@@ -145,6 +145,16 @@ def test_an_exported_adapter_gives_the_same_losses_under_peft_alone(family, lora
             torch.testing.assert_close(ours(backbone)[0], expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("family", ["blip", "qwen"])
+def test_half_precision_weights_train_float32_adapters(family, folder_of):
+    backbone = built(folder_of(family), dtype="bfloat16")
+    losses, fused = ours(backbone)
+    losses.sum().backward()
+    assert {weight.grad.dtype for weight in backbone.parameters() if weight.requires_grad} == {torch.float32}
+    torch.testing.assert_close(losses, ours(built(folder_of(family)))[0], rtol=0.05, atol=0)
+    assert len(backbone.answer(fused)) == len(QUESTIONS)
+
+
 def test_blips_two_ways_to_attend_to_the_photo_agree(folder_of):
     backbone = built(folder_of("blip"))
     regions = Regions(*map(torch.from_numpy, padded(backbone.read_photos(PHOTOS[:1] * 8))))
