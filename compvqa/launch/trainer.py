@@ -33,6 +33,7 @@ _NOISE = (
     ".*Trying to infer the `batch_size`.*",
     ".*it is recommended to use `Trainer\\(devices=1.*",  # its repeated rows are dropped here
     ".*Checkpoint directory .* exists and is not empty.*",  # as it does whenever a run resumes
+    ".*in eval mode at the start of training.*",  # the module sets the mode when an epoch starts
     ".*The `srun` command is available.*",
 )
 
