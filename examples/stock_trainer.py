@@ -15,6 +15,7 @@ trainer = Trainer(
     max_epochs=4,
     gradient_clip_val=5.0,
     logger=CSVLogger("logs"),
+    log_every_n_steps=5,
     callbacks=[Sups(modality="image", k_v=3), EarlyStopping("val/accuracy", mode="max"), best],
 )
 trainer.fit(model, data)

@@ -104,7 +104,7 @@ class Binding:
         length["accelerator"] = "cpu" if trainer.strategy.root_device.type == "cpu" else "auto"
         regularisers = [each for each in trainer.callbacks if isinstance(each, Regulariser) and fitting]
         if len({each.name for each in regularisers}) < len(regularisers):
-            raise UserError("Two regularisers have one name. Give each its own, as in Sups(name='second').")
+            raise UserError("Two regularisers have one name. Give each its own, with the keyword `name`.")
         selects = any(str(getattr(each, "monitor", "")).startswith(("val/", "novel/")) for each in trainer.callbacks)
         if selects and fitting and self.settings.holdout:
             warnings.warn(
