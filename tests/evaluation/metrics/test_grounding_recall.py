@@ -38,6 +38,9 @@ def test_a_model_that_knows_the_boxes_has_full_recall(name):
     class Oracle(torch.nn.Linear):
         tokeniser = Tokeniser(word_level_definition(corpus.tables["val"].stream("text")), 14)
 
+        def as_regions(self, images):
+            return images
+
         def forward(self, tokens, regions):
             def lifted(boxes):
                 return torch.nn.functional.pad(boxes, (0, 1), value=1)
