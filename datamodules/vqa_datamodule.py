@@ -228,6 +228,9 @@ class VqaDataModule(LightningDataModule):
             wanted = np.arange(size) if rows is None else rows
             if len(rows := np.intersect1d(wanted, list(answered))):
                 partial = {"partial": 1.0, "count": float(len(rows))} if len(rows) < len(wanted) else {}
+                if name == split and not (partial or final):
+                    found[name] = self.score(split, answers)
+                    continue
                 found[name] = score_split(corpus, split, answers, rows if len(rows) < size else None) | partial
         return found
 

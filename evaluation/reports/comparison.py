@@ -11,6 +11,7 @@ import pyarrow as pa
 from compvqa.evaluation.reports.intervals import Difference, paired_difference
 from compvqa.evaluation.reports.run_records import NOVEL, FinishedRun, Scored, section_titles
 from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.questions.answers import answers_digest
 
 OVERALL = "Overall"
 POOLED = " (hold-outs)"
@@ -147,6 +148,8 @@ def _warnings(runs: Sequence[FinishedRun]) -> list[str]:
         facts |= {
             f"data ({name})": value for name, value in run.manifest["data"].items() if not name.startswith("mining")
         }
+        if facts.get("data (answers)") == answers_digest([]):  # an untrained model that writes its answers has no list
+            del facts["data (answers)"]
         facts |= {f"the source of {name}": value for name, value in run.manifest["sources"].items()}
         for split, scores in run.metrics.items():
             facts |= {f"the scorer of {split}": [scores.get("rule"), scores.get("correct")]}
