@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from compvqa.datamodules import Targets
+from compvqa.datamodules.batches import NO_TOKEN
+from compvqa.datamodules.prompts import whole_encoder
 from compvqa.datamodules.tokeniser import bert_definition
 from compvqa.lightning_modules.backbone import Backbone, BackboneSettings, Blueprint, Fused
 from compvqa.sources.corpus import Corpus
@@ -20,7 +22,6 @@ from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import notice
 from compvqa.sources.settings import Text
 
-_NO_TOKEN = -100
 _UNDECAYED = ("bias", "LayerNorm.weight")  # both recipes go by name, so T5's and CLIP's norm gains do decay
 
 
@@ -88,15 +89,13 @@ class GenerativeBackbone(Backbone):
     def __init__(self, settings: GenerativeSettings, blueprint: Blueprint, search: BeamSearch) -> None:
         super().__init__(settings, blueprint)
         self.search = search
-        self._text = tokenizers.Tokenizer.from_str(blueprint.tokeniser)
-        self._text.no_truncation()
-        self._text.no_padding()
+        self._text = whole_encoder(blueprint.tokeniser)
         spelt = [self._text.encode(answer, add_special_tokens=False).ids for answer in blueprint.answers]
         self._listed: dict[tuple[int, ...], str] = {}
         for ids, answer in zip(spelt, blueprint.answers, strict=True):
             self._listed.setdefault(tuple(ids), answer)
         longest = max(map(len, spelt), default=0)
-        table = [[*ids, search.end_id, *[_NO_TOKEN] * (longest - len(ids))] for ids in spelt]
+        table = [[*ids, search.end_id, *[NO_TOKEN] * (longest - len(ids))] for ids in spelt]
         self.register_buffer("answer_ids", torch.tensor(table), persistent=False)
 
     @abstractmethod
@@ -129,7 +128,7 @@ class GenerativeBackbone(Backbone):
         inputs = F.pad(labels[..., :-1], (1, 0), value=self.search.start_id).clamp(min=0)
         logits = self.token_logits(self.decode(inputs, fused.extras["memory"], fused.extras["memory_mask"]))
         losses = F.cross_entropy(logits.flatten(0, 2).float(), labels.flatten(), reduction="none").view_as(labels)
-        return (self.answer_weights(scores, (labels != _NO_TOKEN).sum(dim=2)) * losses.sum(dim=2)).sum(dim=1)
+        return (self.answer_weights(scores, (labels != NO_TOKEN).sum(dim=2)) * losses.sum(dim=2)).sum(dim=1)
 
     @torch.no_grad()
     def answer(self, fused: Fused) -> list[str]:

@@ -90,7 +90,7 @@ class HubBackbone(Backbone):
     @classmethod
     def photo_encoder(cls, settings: HubSettings) -> PhotoEncoder:
         def name() -> str:
-            label = f"{settings.model}@" * bool(settings.model and not Path(settings.model).expanduser().is_dir())
+            label = f"{settings.model}@" * bool(settings.model and not settings.folder)
             options = digest([cls.__name__, revision_of(settings), settings.processor, settings.dtype])
             return f"own:{label}{options[:12]}"
 
@@ -176,7 +176,7 @@ class HubBackbone(Backbone):
         name, revision = self.settings.model, self.blueprint.architecture["revision"]
         if name is None:
             return []
-        is_local = Path(name).expanduser().is_dir()
+        is_local = self.settings.folder is not None
         source = "the folder `published`" if is_local else f"`{name}` at revision `{revision}`, which is downloaded"
         adapter = (
             f"The folder `adapter` opens without compvqa: load that model as a `{type(self.model).__name__}`, and call "
@@ -186,17 +186,16 @@ class HubBackbone(Backbone):
 
     def export_files(self, folder: Path, root: Path, texts: Iterable[str]) -> dict[str, Any]:
         """The adapter in peft's format, and the published model too if it is not on the hub."""
-        name = self.settings.model
-        is_local = name is not None and Path(name).expanduser().is_dir()
-        if name and is_local:
+        name, local = self.settings.model, self.settings.folder
+        if local:
             (folder / "published").mkdir()
-            for file in filter(Path.is_file, Path(name).expanduser().iterdir()):
+            for file in filter(Path.is_file, local.iterdir()):
                 shutil.copyfile(file, folder / "published" / file.name)
         if name and self.settings.lora is not None:
             factors = self.photo_factors(self.photo_adapter) if self.photo_adapter else {}
-            base = ("published", None) if is_local else (name, self.blueprint.architecture["revision"])
+            base = ("published", None) if local else (name, self.blueprint.architecture["revision"])
             write_adapter(folder / "adapter", self.model, factors, *base)
-        return {"model": "published"} if is_local else {}
+        return {"model": "published"} if local else {}
 
 
 def _published_weights(backbone: Any, prefix: str) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ def revision_of(settings: HubSettings) -> str:
     """A hub model's commit, or the fingerprint of a folder's content."""
     if settings.model is None:
         return "random-1"
-    if Path(settings.model).expanduser().is_dir():
+    if settings.folder:
         return model_fingerprint(settings.model)
     return _commit(settings.model, settings.revision)
 
@@ -38,7 +38,7 @@ def _commit(name: str, revision: str | None) -> str:
 
 def _source(settings: HubSettings, revision: str) -> tuple[str, dict[str, Any]]:
     assert settings.model is not None
-    if not (folder := Path(settings.model).expanduser()).is_dir():
+    if not (folder := settings.folder):
         return settings.model, {"revision": revision}
     if revision_of(settings) != revision:
         raise UserError(f"The files in {folder} have changed since these weights were trained on top of them.")

@@ -1,5 +1,6 @@
 """The settings that BLIP and the decoder-only models share, and what is known of their weights' past."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import PositiveInt, field_validator
@@ -58,6 +59,11 @@ class HubSettings(BackboneSettings):
         if lora is not None and not (type(rank := lora.get("r", 8)) is int and rank > 0):
             raise ValueError("r must be a whole number above 0")
         return lora
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the model is, unless it is on the hub."""
+        return path if self.model and (path := Path(self.model).expanduser()).is_dir() else None
 
     @property
     def trains_image_encoder(self) -> bool:
