@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,14 @@ def isolated(tmp_path_factory):
         patch.setenv("WANDB_MODE", "disabled")
         speed_up(patch)
         yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_wandb():
+    """wandb reads its environment once in a process, so one test's mode would hold for all that follow."""
+    yield
+    if "wandb" in sys.modules:
+        sys.modules["wandb"].teardown()
 
 
 @pytest.fixture
