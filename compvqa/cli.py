@@ -37,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             file=sys.stderr,
         )
         return 2
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if not any(isinstance(each, KeyboardInterrupt) for each in (stop, stop.__context__)):  # Lightning's exit
+            raise
         print("compvqa: interrupted. The same command goes on from the last saved state.", file=sys.stderr)
         return 130
 
@@ -56,8 +58,9 @@ def _experiment(options: Namespace) -> Any:
 
     values = compose(find_experiment(options.name), options.overrides)  # a wrong name fails before torch loads
     from compvqa.config import check_experiment
+    from compvqa.configuration.precision import with_precision
 
-    return check_experiment(values)
+    return with_precision(check_experiment(values))
 
 
 def _list(options: Namespace) -> None:
@@ -85,15 +88,27 @@ def _data(options: Namespace) -> None:
 
 def _prepare(options: Namespace) -> None:
     experiment = _experiment(options)
+    from compvqa.costs.estimate import announcing_costs, describe, estimate
     from compvqa.launch.prepare_workers import preparation_helpers
-    from compvqa.preparation import checked_corpus, download_inputs, mine
+    from compvqa.launch.topology import check_own_gpu
+    from compvqa.preparation import checked_corpus, download_data, download_inputs, fetch_models, mine
 
-    if not (options.no_download or options.print_script):
-        download_inputs(experiment)
+    if options.json and not options.estimate:
+        raise UserError("--json goes with --estimate.")
+    if options.estimate:
+        rows = estimate(experiment)
+        print(json.dumps(list(map(vars, rows))) if options.json else describe(rows, experiment))
+        return
     if options.download_only:
+        download_inputs(experiment)
         print(f"{experiment.config.name} is downloaded.")
-    elif not _sent_to_cluster(experiment, options, array=options.array or 1):
-        with preparation_helpers(experiment):
+        return
+    if not (options.no_download or options.print_script):
+        download_data(experiment)
+        fetch_models(experiment, steps=[])  # a mining step's are fetched only if it has work left
+    if not _sent_to_cluster(experiment, options, array=options.array or 1):
+        check_own_gpu(experiment.config.trainer)
+        with announcing_costs(experiment), preparation_helpers(experiment):
             mine(experiment, checked_corpus(experiment))
         print(f"{experiment.config.name} is prepared.")
 
@@ -202,10 +217,13 @@ def _sweep(options: Namespace) -> int:
 
 def _dashboard(options: Namespace) -> None:
     from compvqa.callbacks.control.run_logger import has_wandb_account
-    from compvqa.configuration.sweep import load_sweep
+    from compvqa.configuration.sweep import load_sweep, stored_experiments
     from compvqa.evaluation.reports.dashboard import build_dashboard, describe, upload
 
-    configs = [job.flat() for job in load_sweep(options.name, options.overrides).jobs.values()]
+    if Path(options.name).is_dir():
+        configs = [job.flat() for job in stored_experiments(Path(options.name), options.overrides)]
+    else:
+        configs = [job.flat() for job in load_sweep(options.name, options.overrides).jobs.values()]
     if not (options.dry_run or has_wandb_account()):  # wandb would prompt
         raise UserError("There is no W&B account here. Run `wandb login`, or add --dry-run to see the dashboard.")
     workspace = build_dashboard(configs, need_entity=not options.dry_run)
@@ -216,6 +234,32 @@ def _compare(options: Namespace) -> None:
     from compvqa.commands.compare import compare_folders
 
     print(compare_folders(options.runs, options.out))
+
+
+def _status(options: Namespace) -> None:
+    from compvqa.commands.status import describe, statuses
+
+    found = statuses(options.folder)
+    print(json.dumps(list(map(vars, found))) if options.json else describe(found))
+
+
+def _cache(options: Namespace) -> int | None:
+    from compvqa.commands.cache import run
+
+    return run(options)
+
+
+def _doctor(options: Namespace) -> int:
+    if options.name and "=" in options.name:
+        raise UserError(f"Name an experiment before {options.name}.")
+    experiment = _experiment(options) if options.name else None
+    from compvqa.commands.doctor import describe, examine
+    from compvqa.sources.progress import launcher_rank
+
+    checks = examine(experiment)
+    if launcher_rank() == 0 or not all(check.ok for check in checks):
+        print(json.dumps([vars(check) | {"ok": check.ok} for check in checks]) if options.json else describe(checks))
+    return int(not all(check.ok for check in checks))
 
 
 def _holdouts(options: Namespace) -> None:
@@ -260,6 +304,9 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "sweep": _sweep,
     "dashboard": _dashboard,
     "compare": _compare,
+    "status": _status,
+    "cache": _cache,
+    "doctor": _doctor,
     "holdouts": _holdouts,
     "demo": _demo,
     "score": _score,

@@ -13,6 +13,7 @@ from compvqa.callbacks.control.run_logger import WandbSettings
 from compvqa.configuration.additions import Addition, checked_additions
 from compvqa.configuration.compose import compose, find_experiment
 from compvqa.configuration.keys import essential, flatten
+from compvqa.configuration.precision import FAST, with_precision
 from compvqa.configuration.registry import HOLDOUT_STEP, find_class, find_model_class
 from compvqa.configuration.trainer import TrainerSettings
 from compvqa.datamodules import DataSettings
@@ -67,6 +68,7 @@ class Experiment:
     backbone_settings: BackboneSettings  # the `backbone` block, as that class's settings
     regularisers: list[Regulariser]  # the active ones
     mining: dict[str, MiningStep]  # the mining steps that are needed, each after those that it needs
+    precision_is_open: bool = False  # whether compvqa chose `trainer.precision`, and not the user
 
     @property
     def reported_checkpoint(self) -> str:
@@ -91,7 +93,8 @@ class Experiment:
         config = self.config
         if config.run_dir:
             return Path(config.run_dir).expanduser()
-        parts = [config.name, config.preset, suffix, f"seed{config.seed}", digest(essential(self.flat()))[:8]]
+        settings = essential(self.flat()) | ({"trainer.precision": FAST} if config.trainer.precision == "auto" else {})
+        parts = [config.name, config.preset, suffix, f"seed{config.seed}", digest(settings)[:8]]
         return Path("runs", "-".join(filter(None, parts)))
 
     def plugin_classes(self) -> list[type]:
@@ -117,7 +120,7 @@ def load_experiment(name: str | Path, overrides: Sequence[str] = ()) -> Experime
     Args:
         overrides: `key=value` texts, as on the command line.
     """
-    return check_experiment(compose(find_experiment(str(name)), overrides))
+    return with_precision(check_experiment(compose(find_experiment(str(name)), overrides)))
 
 
 def check_experiment(values: Mapping[str, Any], given: Sequence[Regulariser] = ()) -> Experiment:

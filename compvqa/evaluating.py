@@ -9,7 +9,7 @@ from compvqa.config import Experiment, check_experiment
 from compvqa.configuration.compose import parse_overrides
 from compvqa.configuration.keys import essential
 from compvqa.datamodules import VqaDataModule
-from compvqa.launch.trainer import build_trainer
+from compvqa.launch.trainer import build_trainer, naming_a_smaller_batch
 from compvqa.lightning_modules import Backbone, ClassifierBackbone, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION, checkpoint_fingerprint
 from compvqa.preparation import (
@@ -129,6 +129,8 @@ def has_initial_results(experiment: Experiment) -> bool:
 def without_training(experiment: Experiment) -> Experiment:
     values = experiment.config.model_dump()
     values["trainer"]["max_epochs"] = 0
+    if experiment.precision_is_open:  # speed is chosen for training only
+        values["trainer"]["precision"] = "32-true"
     return check_experiment({**values, "regularisers": {}})
 
 
@@ -189,5 +191,6 @@ def _answers(evaluation: Evaluation, backbone: Backbone | None) -> tuple[Outputs
     module = VqaModule(backbone, corpus.store.identity, config.optimiser)
     module.reports = False
     data = VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser)
-    outputs = run_model(trainer, module, data, mined_concepts(evaluation.mining))
+    with naming_a_smaller_batch(config):
+        outputs = run_model(trainer, module, data, mined_concepts(evaluation.mining))
     return replace(outputs, notes=notes_on_initial_weights(experiment, backbone) * (evaluation.weights is None)), {}

@@ -1,6 +1,6 @@
 """Everything that happens before a Trainer exists: converting, checking, mining and building the model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -24,7 +24,7 @@ from compvqa.mining import Mine, MiningStep
 from compvqa.mining.encoders.feature_extraction import PendingStore
 from compvqa.run.folder.inputs import FILE, SCORING
 from compvqa.run.history import History
-from compvqa.run.image_input import image_input
+from compvqa.run.image_input import backbone_files, image_input
 from compvqa.run.notes import skipped_rows
 from compvqa.sources.cache import Artefact, digest
 from compvqa.sources.corpus import Corpus, open_corpus
@@ -62,9 +62,8 @@ class Prepared:
 
 def other_inputs(experiment: Experiment, corpus: Corpus) -> dict[str, str]:
     """Fingerprints of what a result depends on beside the prepared data: the backbone's files, and those of scoring."""
-    flat, data = experiment.flat(), corpus.settings
-    names = {key: flat.get(f"backbone.{key}") for key in experiment.backbone_settings.file_settings}
-    found = {FILE + key: input_fingerprint(name, corpus.root) for key, name in names.items() if isinstance(name, str)}
+    data = corpus.settings
+    found = {FILE + key: input_fingerprint(name, corpus.root) for key, name in backbone_files(experiment).items()}
     if source := experiment.config.init_from:
         found[FILE + "init_from"] = saved_fingerprint(source)
     for split in data.evaluate:
@@ -73,30 +72,41 @@ def other_inputs(experiment: Experiment, corpus: Corpus) -> dict[str, str]:
     return {key: value for key, value in found.items() if value}
 
 
-def _inputs(experiment: Experiment) -> Inputs:
+def inputs_of(experiment: Experiment) -> Inputs:
     data, training = experiment.config.data, experiment.config.trainer.trains
     splits = [data.train] * training + data.evaluation_splits
     return find_inputs(data, splits, [], can_extract=photo_extractor(experiment) is not None)
 
 
+def missing_parts(experiment: Experiment) -> list[str]:
+    """Which of questions, features and photos the experiment needs from the published archives."""
+    photos = any(step.reads_photos() for step in experiment.mining.values())
+    return parts_to_download(experiment.config.data, inputs_of(experiment), photos)
+
+
 def download_inputs(experiment: Experiment) -> None:
     """Fetch the data, weights and lists that the experiment reads, so that it then needs no network."""
-    data, inputs = experiment.config.data, _inputs(experiment)
-    if parts := parts_to_download(data, inputs, photos=any(step.reads_photos() for step in experiment.mining.values())):
-        fetch_data_set(data.name, inputs.root, parts)
+    download_data(experiment)
     fetch_models(experiment)
-    _inputs(experiment).require(data.name)
 
 
-def fetch_models(experiment: Experiment) -> None:
-    data, inputs = experiment.config.data, _inputs(experiment)
+def download_data(experiment: Experiment) -> None:
+    data, inputs = experiment.config.data, inputs_of(experiment)
+    if parts := missing_parts(experiment):
+        fetch_data_set(data.name, inputs.root, parts)
+    inputs_of(experiment).require(data.name)
+
+
+def fetch_models(experiment: Experiment, steps: Iterable[str] | None = None) -> None:
+    """Download and load them. `steps` names the mining steps whose models are wanted, if not all are."""
+    data, inputs = experiment.config.data, inputs_of(experiment)
     if experiment.config.init_from:
         open_saved(experiment.config.init_from, "init_from")
     if data.answers.file:
         read_answer_list(data.answers.file, inputs.root, "data.answers.file", data.answers.digest)
     experiment.backbone_class.fetch(experiment.backbone_settings, inputs.root)
-    for step in experiment.mining.values():
-        step.fetch(inputs.root)
+    for name in experiment.mining if steps is None else steps:
+        experiment.mining[name].fetch(inputs.root)
     if not (inputs.features or inputs.missing["features"]):
         image_input(experiment).fetch()
 

@@ -16,6 +16,7 @@ from compvqa.launch.sbatch import submit_array
 from compvqa.launch.topology import devices_per_node
 from compvqa.preparation import check_without_device, finished_corpus, mine, run_length
 from compvqa.run.folder import RunFolder
+from compvqa.run.folder.files import FAILURE
 from compvqa.sources.atomic import write_json, write_text
 from compvqa.sources.progress import notice
 
@@ -80,6 +81,8 @@ def _run_locally(jobs: dict[str, Experiment], parallel: int | None) -> list[str]
         if status:
             ending = (folder / "output.log").read_text(errors="replace").strip().rpartition("\n")[2]
             notice(f"{place} failed with status {status}: {ending}")
+            if status < 0:  # killed, so it could not say so itself
+                write_text(folder / FAILURE, f"It was killed by signal {-status}. Did the machine run out of memory?\n")
         return status == 0
 
     pool = ThreadPoolExecutor(parallel)

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from compvqa.callbacks.control.stop_signals import Interrupted
 from compvqa.config import Experiment
+from compvqa.configuration.precision import for_this_machine
+from compvqa.costs.estimate import announcing_costs
 from compvqa.evaluating import evaluate_initial_weights
 from compvqa.launch.prepare_workers import preparation_helpers
 from compvqa.launch.topology import cluster_environment
-from compvqa.launch.trainer import accumulation
+from compvqa.launch.trainer import accumulation, naming_a_smaller_batch
 from compvqa.preparation import checked_corpus, history_of, initial_backbone, mine, other_inputs, run_length
 from compvqa.run.answering import run_model
 from compvqa.run.fitting import Fitting
@@ -24,20 +27,27 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
     Args:
         callbacks: further Lightning callbacks, for watching a run from Python.
     """
-    config, first_rank = experiment.config, launcher_rank() == 0
-    if not config.trainer.trains:
+    if not experiment.config.trainer.trains:
         return evaluate_initial_weights(experiment)
+    experiment = for_this_machine(experiment)
+    run = RunFolder(experiment.run_dir())
+    with run.noting_failure(unless=Interrupted):
+        _train(experiment, run, callbacks)
+    return run
+
+
+def _train(experiment: Experiment, run: RunFolder, callbacks: tuple[Any, ...]) -> None:
+    config, first_rank = experiment.config, launcher_rank() == 0
 
     # Config: it must fit the devices, and whatever the run folder already holds.
     cluster_environment(config.trainer)
     accumulation(config)
     for addition in experiment.additions("callbacks"):  # a wrong argument fails now, and not after mining
         addition.build(experiment.run_dir())
-    run = RunFolder(experiment.run_dir())
     run.check_settings(experiment)
 
     # Data: convert and check the files, then mine what the regularisers need.
-    with preparation_helpers(experiment) if torch.cuda.is_available() else nullcontext():
+    with announcing_costs(experiment), preparation_helpers(experiment) if torch.cuda.is_available() else nullcontext():
         corpus = checked_corpus(experiment)
         steps = run_length(experiment, corpus)
         run.check_inputs(corpus.fingerprints() | other_inputs(experiment, corpus), steps, partial=True)
@@ -52,11 +62,11 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
         run.check_inputs(prepared.fingerprints(), steps)
         if run.finished_at(steps):
             notice(f"{run.path} is already finished.")
-            return run
+            return
 
         # Training: from the start, or from the last checkpoint.
         fitting = Fitting(experiment, run, prepared, backbone, callbacks)
-        with fitting.recorded():
+        with naming_a_smaller_batch(config), fitting.recorded():
             fitting.fit()
 
             # Results: the reported checkpoint answers every split, and the first rank scores and writes.
@@ -67,4 +77,3 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
                 run.update(stopped_at=facts.get("stopped_at"))
                 run.finish()
                 fitting.log_results(metrics, list(outputs.examples))
-    return run

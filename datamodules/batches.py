@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 
@@ -69,3 +71,21 @@ class Batch(NamedTuple):
     closes_step: bool  # whether the optimiser steps after this micro-batch
     samples: Samples | None  # its `rows`, `questions`, `images` and `targets`; None on a purely auxiliary step
     drawn: dict[str, Any]  # by name, what each regulariser that acts on this step sampled
+
+
+def real_count(mask: Tensor) -> int | None:
+    """How many of a mask's positions are True, if the host knows without asking the device."""
+    return getattr(mask, "real_count", None)
+
+
+def moved_with_counts(batch: Any, device: torch.device | str) -> Any:
+    """The batch on the device, where `real_count` knows the masks of its `Tokens` and `Regions`."""
+
+    def moved(part: Tokens | Regions) -> Tokens | Regions:
+        there = move_data_to_device(part, device)
+        if there.mask is not part.mask and part.mask.is_cpu:
+            there.mask.real_count = int(part.mask.sum())
+        return there
+
+    counted = apply_to_collection(batch, (Tokens, Regions), moved, allow_frozen=True)
+    return move_data_to_device(counted, device)

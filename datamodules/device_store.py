@@ -8,11 +8,13 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from compvqa.datamodules.batches import Regions
+from compvqa.gpus import free_memory
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import progress
 from compvqa.sources.vision.store import VisualStore
 
 _IMAGES_PER_COPY = 512
+_MOST_OF_FREE_MEMORY = 0.4  # the rest is for the optimiser and the activations
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Places:
     @classmethod
     def of(cls, store: VisualStore, store_rows: np.ndarray) -> "Places":
         return cls(store, store_rows, np.cumsum([1, *(len(store.regions(row)[1]) for row in store_rows)]))
+
+    def fit_on(self, device: torch.device) -> bool:
+        size = int(self.starts[-1]) * self.store.width * self.store.regions(self.store_rows[0])[0].itemsize
+        return size <= _MOST_OF_FREE_MEMORY * free_memory(device)
 
     def regions(self, images: np.ndarray) -> Regions:
         """As `Loader.regions`, but `features` is [B, R] of places."""

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from lightning import LightningDataModule, Trainer
 from pydantic import NonNegativeInt, PositiveInt
 from torch.utils.data import DataLoader, Dataset
 
-from compvqa.datamodules.batches import Batch, Samples
+from compvqa.datamodules.batches import Batch, Samples, moved_with_counts
 from compvqa.datamodules.device_store import DeviceStore, Places
 from compvqa.datamodules.loading import Draws, Loader
 from compvqa.datamodules.plan import StepPlan
@@ -172,6 +173,10 @@ class VqaDataModule(LightningDataModule):
             expect(batch)
         return batch
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """The host remembers how many positions of each mask are real, so that a GPU can skip padding unasked."""
+        return moved_with_counts(batch, device)
+
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return self._on_device[1].fill(batch) if self._on_device and isinstance(batch, Batch) else batch
 
@@ -181,11 +186,9 @@ class VqaDataModule(LightningDataModule):
         if training is None:
             raise UserError("This DataModule has no `training`, so it can only be evaluated.")
         load = Loader(self.corpus, self.settings.train, self.tokeniser)
-        if self.settings.features.on_device:
-            if self._on_device is None:
-                places = Places.of(self.corpus.store, self.corpus.store_rows[self.settings.train])
-                self._on_device = places, DeviceStore(places, trainer.strategy.root_device)
-            load.places = self._on_device[0]
+        if self._on_device is None and (places := self._places_on(trainer.strategy.root_device)):
+            self._on_device = places, DeviceStore(places, trainer.strategy.root_device)
+        load.places = self._on_device[0] if self._on_device else None
         passes, length = trainer.accumulate_grad_batches, training.plan.epoch_length
 
         def rest_of_the_epoch() -> range:
@@ -233,6 +236,18 @@ class VqaDataModule(LightningDataModule):
                     continue
                 found[name] = score_split(corpus, split, answers, rows if len(rows) < size else None) | partial
         return found
+
+    @property
+    def has_features_on_device(self) -> bool:
+        """Whether training has put its features into the device's memory."""
+        return self._on_device is not None
+
+    def _places_on(self, device: torch.device) -> Places | None:
+        wanted, store = self.settings.features.on_device, self.corpus.store
+        if not (wanted or (wanted is None and device.type == "cuda" and store.parts)):
+            return None
+        places = Places.of(store, self.corpus.store_rows[self.settings.train])
+        return places if wanted or places.fit_on(device) else None
 
     def _trainer_for(self, method: str) -> Trainer:
         if self.trainer is None:

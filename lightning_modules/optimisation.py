@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from compvqa.sources.settings import Settings
+from compvqa.sources.settings import Settings, stored_if_set
 
 
 class OptimiserSettings(Settings):
@@ -22,8 +22,9 @@ class OptimiserSettings(Settings):
     # After the warm-up, `linear` falls to 0 and `cosine` to `final_lr`. `staircase` follows `epoch_factors`, and
     # `halving` follows `half_life`.
     schedule: Literal["linear", "staircase", "constant", "cosine", "halving"] = "linear"
-    # For `linear` and `cosine` only: the fraction of all task steps in which the learning rate rises from 0.
+    # For `linear` and `cosine` only: the fraction of all task steps in which the learning rate rises to `lr`.
     warmup: float = Field(0.1, ge=0, lt=1)
+    warmup_lr: NonNegativeFloat = stored_if_set(0.0, "the learning rate that the warm-up starts from")
     final_lr: NonNegativeFloat = 0.0  # for `cosine` only: the learning rate at the end
     half_life: PositiveInt = 50_000  # for `halving` only: the task steps over which the learning rate smoothly halves
     # For `staircase` only: the factor on `lr` in each epoch; the last holds for all later ones.
@@ -42,10 +43,12 @@ def learning_rate(settings: OptimiserSettings, task_step: int, total_steps: int,
     if settings.schedule == "halving":
         return settings.lr * 0.5 ** (task_step / settings.half_life)
     done = task_step / total_steps
-    if settings.schedule == "cosine" and done >= settings.warmup:
+    if done < settings.warmup:
+        return settings.warmup_lr + (settings.lr - settings.warmup_lr) * (done / settings.warmup)
+    if settings.schedule == "cosine":
         left = (1 + math.cos(math.pi * (done - settings.warmup) / (1 - settings.warmup))) / 2
         return settings.final_lr + (settings.lr - settings.final_lr) * left
-    return settings.lr * (done / settings.warmup if done < settings.warmup else (1 - done) / (1 - settings.warmup))
+    return settings.lr * ((1 - done) / (1 - settings.warmup))
 
 
 class UncorrectedAdamW(torch.optim.AdamW):

@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from compvqa.sources.cache import Artefact
+from compvqa.sources.cache.watching import Missing
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.cost import Cost
 from compvqa.sources.errors import UserError
 from compvqa.sources.settings import Settings
 
@@ -55,6 +57,14 @@ class MiningStep(ABC):
 
     def check(self, corpus: Corpus) -> None:  # noqa: B027
         """Fail now on a missing input, and not after hours of an earlier step."""
+
+    def costs(self, mine: Mine, missing: Missing | None) -> list[Cost] | None:
+        """The work that `build` has left, for `prepare --estimate`; None if it cannot tell.
+
+        Args:
+            missing: the first entry that `build` found the cache to lack; None if an earlier step is not done.
+        """
+        return None
 
     def check_mined(self, artefact: Artefact) -> None:  # noqa: B027
         """Fail if what `build` found is of no use, so that no run is named after a method that it did not apply."""

@@ -12,6 +12,8 @@ from compvqa.sources.atomic import atomic_file
 from compvqa.sources.cache import FORMAT_VERSION, digest
 from compvqa.sources.cache.checksums import checksum_file, intact_files, seal
 from compvqa.sources.cache.keys import entry_folder
+from compvqa.sources.cache.users import use
+from compvqa.sources.cache.watching import Missing, about_to_build
 from compvqa.sources.progress import notice, progress
 
 
@@ -25,8 +27,11 @@ def run_shards(
     """
     folder = entry_folder(kind, digest(key), f".v{FORMAT_VERSION}")
     paths = [folder / f"{index:05d}{suffix}" for index in range(count)]
+    use(folder)
     intact = intact_files(paths)
     missing = [index for index in range(count) if paths[index] not in intact]
+    if missing:
+        about_to_build(Missing(kind, folder.name, len(missing) / count))
     with progress(None, kind.replace("_", " "), total=count, initial=count - len(missing), unit="shard") as bar:
         for timeout in (0, -1):
             busy = []

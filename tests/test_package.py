@@ -17,8 +17,8 @@ PROJECT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "sources": set(),
     "evaluation": {"sources"},
-    "mining": {"sources", "evaluation"},
-    "datamodules": {"sources", "evaluation"},
+    "mining": {"sources", "evaluation", "gpus"},
+    "datamodules": {"sources", "evaluation", "gpus"},
     "lightning_modules": {"sources", "evaluation", "datamodules"},
     "callbacks": {"sources", "evaluation", "datamodules", "lightning_modules", "losses"},
 }

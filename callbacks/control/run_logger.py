@@ -1,14 +1,12 @@
 """Logs to a file in the run folder, which is the record, and mirrors that to W&B."""
 
 import json
-import netrc
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import urlparse
 
 from lightning.pytorch.loggers import Logger
 
@@ -25,7 +23,8 @@ _PATIENCE_SECONDS = 30
 
 
 class WandbSettings(Settings):
-    # `auto` follows WANDB_MODE, or else is `online`. Without an account, `online` falls back to `offline`.
+    # `auto` follows wandb's own setting, as from WANDB_MODE or `wandb offline`. Without a login, `online` falls back to
+    # `offline`, and says so.
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     project: Text = "compvqa"  # the W&B project to log to
     entity: Text | None = None  # the W&B user or team; null for the account's default
@@ -34,19 +33,34 @@ class WandbSettings(Settings):
 
 
 def has_wandb_account() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    try:
-        host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
+    """By wandb's own search for credentials, which asks no server and does not prompt."""
+    from wandb.errors import AuthenticationError
+    from wandb.sdk.lib.wbauth import authenticate_session
+    from wandb.sdk.wandb_setup import singleton
+
+    try:  # `wandb.login` would also write to the user's settings
+        host = singleton().settings.base_url
+        return authenticate_session(host=host, source="compvqa", prompt=False, update_session=False) is not None
+    except AuthenticationError as error:
+        notice(f"W&B's credentials are not valid ({first_line(error)}).")
         return False
+
+
+def wanted_wandb_mode(settings: WandbSettings) -> str:
+    if mode := os.environ.get("WANDB_MODE") if settings.mode == "auto" else settings.mode:
+        return mode
+    from wandb.sdk.wandb_setup import singleton
+
+    return singleton().settings.mode
 
 
 def wandb_mode(settings: WandbSettings) -> str:
     """Never `online` without an account, where wandb would prompt."""
-    mode = os.environ.get("WANDB_MODE", "online") if settings.mode == "auto" else settings.mode
-    return "offline" if mode == "online" and not has_wandb_account() else mode
+    mode = wanted_wandb_mode(settings)
+    if mode == "online" and not has_wandb_account():
+        notice("There is no W&B login here, so this run logs offline. See `wandb login` and `wandb sync`.")
+        return "offline"
+    return mode
 
 
 class RunLogger(Logger):
@@ -77,7 +91,11 @@ class RunLogger(Logger):
         rows = [row for row in rows if row.endswith("}\n")]  # the next row must not go on from a broken one
         write_text(self._log, "".join(rows))
         self.rows = len(rows)
-        mode = wandb_mode(settings)
+        try:
+            mode = wandb_mode(settings)
+        except Exception as error:
+            notice(f"W&B's settings cannot be read ({first_line(error)}).")
+            mode = "offline"
         for attempt in {"disabled": [], "online": ["online", "offline"]}.get(mode, [mode]):
             try:
                 self._wandb = self._open_wandb(settings, attempt, run_id, config)
@@ -94,7 +112,7 @@ class RunLogger(Logger):
         name = marked(config["variant"] or self._folder.name, self._marks)
         run = wandb.init(
             id=run_id,
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # offline too, or `wandb sync` would let each segment replace the one before
             mode=mode,
             dir=self._folder,
             name=f"{name}, seed {config['seed']}" if config["variant"] else name,
@@ -146,7 +164,9 @@ class RunLogger(Logger):
 
         self._tell_wandb(send)
 
-    def close(self, succeeded: bool) -> None:
+    def close(self, succeeded: bool, will_resume: bool = False) -> None:
+        if will_resume:
+            self._tell_wandb(lambda run: run.mark_preempting())
         self._tell_wandb(lambda run: run.finish(exit_code=0 if succeeded else 1))
         self._wandb = None
 

@@ -3,6 +3,7 @@
 See docs/sups.md.
 """
 
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal
@@ -85,10 +86,13 @@ class Sups(Regulariser):
         settings = self.settings
         learns = any(getattr(task, modality).states.requires_grad for modality in drawn)
         if settings.lambda_c and settings.variant != "da" and task.fused.summary.requires_grad and not learns:
-            raise UserError(
+            message = (
                 f"SUPS's contrastive loss would train nothing, since the backbone's {' and '.join(drawn)} encoding is "
                 f"frozen. Train the layers before fusion, or set regularisers.{self.name}.lambda_c=0."
             )
+            if backbone.settings.photo_encoder():
+                raise UserError(message)
+            warnings.warn(message, stacklevel=1)  # such backbones of users have always trained
         bank = self._bank if settings.shortcut == "bank" else None
         options = settings.model_dump(include={"lambda_q", "lambda_v", "lambda_c", "alignment"})
         return SupsObjective(**options, frozen=settings.shortcut != "none", bank=bank).terms(backbone, drawn, task)

@@ -14,7 +14,7 @@ _OPERATIONAL = """
     data.allow_overlap data.features.stage_to data.num_workers data.micro_batch_size data.eval_batch_size
     data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size
     trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
-    trainer.benchmark trainer.inference_mode trainer.detect_anomaly trainer.profiler
+    trainer.tf32 trainer.benchmark trainer.inference_mode trainer.detect_anomaly trainer.profiler
     trainer.log_every_n_steps trainer.enable_*
 """
 

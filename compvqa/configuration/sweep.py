@@ -1,7 +1,7 @@
 """Reads a sweep's YAML, and crosses its variants, hold-outs and seeds into checked experiments."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -12,14 +12,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from compvqa.config import Experiment, load_experiment
 from compvqa.configuration.compose import parse_overrides, read_yaml, shipped
-from compvqa.configuration.keys import SWEEP_FORMAT_VERSION
+from compvqa.configuration.keys import SWEEP_FORMAT_VERSION, essential, flatten
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError, suggestion
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.validation import validated
 
 _OWN_KEYS = ("seeds", "holdouts", "only", "parallel", "run_dir")
-_SAME_RESULT = ("allow_code_change=", "cluster", "wandb.", "loggers.")
+_FORMERLY_UNHASHED = ("allow_code_change=", "cluster", "wandb.", "loggers.")
 
 
 class Variant(Settings):
@@ -97,9 +97,7 @@ def load_sweep(name: str, overrides: Sequence[str] = ()) -> Sweep:
         if any(word.startswith(f"{key}=") for word in shared):
             raise UserError(f"A sweep sets {key} itself. Use {remedy}.")
 
-    decisive = sorted(word for word in shared if not word.startswith(_SAME_RESULT))
-    default = "-".join(filter(None, [path.stem, preset, digest(decisive)[:8]]))
-    folder = Path(settings.run_dir).expanduser() if settings.run_dir else Path("runs", default)
+    folder = Path(settings.run_dir).expanduser() if settings.run_dir else _folder_of(path.stem, preset, shared)
     jobs, holdouts = {}, settings.holdouts or [None]
     for seed, holdout, (label, variant) in product(dict.fromkeys(settings.seeds), holdouts, settings.chosen().items()):
         place = "/".join(re.sub(r"[^\w+-]+", "_", part) for part in (label, holdout, f"seed{seed}") if part)
@@ -112,3 +110,26 @@ def load_sweep(name: str, overrides: Sequence[str] = ()) -> Sweep:
         wandb = loaded.config.wandb.model_copy(update={"group": loaded.config.wandb.group or folder.name})
         jobs[place] = replace(loaded, config=loaded.config.model_copy(update={"variant": label, "wandb": wandb}))
     return Sweep(settings, folder, jobs)
+
+
+def _folder_of(name: str, preset: str | None, overrides: Sequence[str]) -> Path:
+    """Named by the overrides that affect results. An earlier release also counted such ones as `trainer.devices`."""
+
+    def named_by(words: Iterable[str]) -> Path:
+        return Path("runs", "-".join(filter(None, [name, preset, digest(sorted(words))[:8]])))
+
+    def affects_results(word: str) -> bool:
+        values: Any = OmegaConf.to_container(parse_overrides([word]))
+        return bool(essential(dict(flatten(values))))
+
+    counted = [word for word in overrides if not word.startswith(_FORMERLY_UNHASHED)]
+    return former if (former := named_by(counted)).is_dir() else named_by(filter(affects_results, counted))
+
+
+def stored_experiments(folder: Path, overrides: Sequence[str] = ()) -> list[Experiment]:
+    """Those of a sweep folder's runs that have begun or been submitted."""
+    patterns = ("jobs/*/[0-9]*.yaml", "**/seed*/request.yaml", "**/seed*/config.yaml")
+    loaded = (load_experiment(path, overrides) for pattern in patterns for path in sorted(folder.glob(pattern)))
+    if not (found := {experiment.run_dir(): experiment for experiment in loaded}):
+        raise UserError(f"{folder} holds no runs of a sweep.")
+    return list(found.values())

@@ -6,7 +6,7 @@ from lightning.fabric.plugins.precision.precision import _PRECISION_INPUT
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from compvqa.datamodules.plan import as_steps
-from compvqa.sources.settings import Settings
+from compvqa.sources.settings import Settings, stored_if_set
 
 _NOT_OFFERED = {
     "limit_val_batches limit_test_batches limit_predict_batches": "an evaluation set is never shrunk",
@@ -37,7 +37,12 @@ class TrainerSettings(Settings):
     gradient_clip_val: NonNegativeFloat | None = None  # the limit to clip gradients to; null or 0 for no clipping
     # Clip the gradients' total `norm`, or each `value`; null acts as `norm`.
     gradient_clip_algorithm: Literal["norm", "value"] | None = None
-    precision: _PRECISION_INPUT = "32-true"  # Lightning's floating-point precision, such as `bf16-mixed`
+    # Lightning's floating-point precision. If it is not set, or `auto`, a new run on a GPU that has bfloat16 trains in
+    # `bf16-mixed`, and a stored run goes on as it began.
+    precision: _PRECISION_INPUT | Literal["auto"] = "32-true"
+    tf32: bool | None = stored_if_set(
+        None, "let a GPU use tensor cores for float32 products; null turns that on in a new run of 16-bit precision"
+    )
 
     # The kind of device; `auto` takes a GPU if there is one.
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"

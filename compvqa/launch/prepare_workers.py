@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from compvqa.config import Experiment
-from compvqa.launch.topology import devices_per_node, is_launched
+from compvqa.launch.topology import is_launched, visible_devices
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def preparation_helpers(experiment: Experiment) -> Iterator[None]:
 
     They only speed the caller up. It redoes whatever one of them drops, and so meets any error itself.
     """
-    count = 0 if is_launched() else devices_per_node(experiment.config.trainer) - 1
+    count = 0 if is_launched() else visible_devices(experiment.config.trainer) - 1
     with TemporaryDirectory() as folder:
         config = Path(folder, "config.yaml")
         config.write_text(experiment.to_yaml(), "utf-8")

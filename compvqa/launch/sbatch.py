@@ -1,6 +1,7 @@
 """Submits an experiment to SLURM: checks its inputs, freezes its code and config, and calls sbatch."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from compvqa.config import Experiment
+from compvqa.costs.remaining import remaining_work
 from compvqa.evaluating import has_initial_results
 from compvqa.launch.slurm_script import batch_script
 from compvqa.launch.trainer import accumulation
@@ -22,6 +24,8 @@ from compvqa.sources.atomic import write_json, write_text
 from compvqa.sources.cache import cache_folder
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import progress
+
+_OF_A_PARENT_JOB = re.compile(r"SLURMD?_(?!CONF|CLUSTERS|JWT)")
 
 
 def _script(experiment: Experiment, folder: Path, name: str, arguments: Sequence[str], **layout: Any) -> str:
@@ -49,6 +53,7 @@ def job_script(experiment: Experiment, folder: Path, array: int | None = None) -
     """The script that trains, or with `array`, that prepares in so many one-device jobs."""
     action = ["prepare", "--no-download"] if array else ["train"]
     arguments = [*action, str(folder / "config.yaml"), "--here", f"run_dir={experiment.run_dir().absolute()}"]
+    arguments += ["trainer.devices=1", "trainer.num_nodes=1"] * bool(array)
     layout = {"nodes": 1, "tasks_per_node": 1, "array": array} if array else {}
     return _script(experiment, folder, experiment.run_dir().name, arguments, **layout)
 
@@ -90,10 +95,23 @@ def write_arrays(experiments: Sequence[Experiment], parent: Path) -> list[Path]:
 
 
 def submit(experiment: Experiment, array: int | None = None) -> str:
-    """Queue the job once nothing that can be checked here is wrong. Returns what to tell the user."""
+    """Queue the job once nothing that can be checked here is wrong. Returns what to tell the user.
+
+    Long preparation goes ahead of training as an array of one-device jobs, so that no large allocation waits for it.
+    """
     if not _needs_a_job(experiment, preparing=bool(array)):
         return f"{experiment.run_dir()} is already finished."
-    return _sbatch(write_job(experiment, array))
+    assert experiment.config.cluster is not None
+    costs = [] if array else remaining_work(experiment).costs
+    jobs = min(
+        experiment.config.cluster.preparation_jobs, max((cost.shards for cost in costs if cost.shards > 1), default=0)
+    )
+    if not jobs:
+        return _sbatch(write_job(experiment, array))
+    said = _sbatch(preparation := write_job(experiment, jobs))
+    first, work = preparation.with_name("id").read_text(), "; ".join(map(str, costs))
+    waiting = _sbatch(write_job(experiment), f"--dependency=afterok:{first}", "--kill-on-invalid-dep=yes")
+    return f"{waiting}\nIt waits for an array of {jobs} jobs that prepare the data ({work}).\n{said}"
 
 
 def submit_array(experiments: Sequence[Experiment], parent: Path) -> str:
@@ -123,12 +141,15 @@ def _needs_a_job(experiment: Experiment, preparing: bool = False) -> bool:
             return False
         with run.owned():  # refuses while another job is running there
             pass
-    fetch_models(experiment)
+    fetch_models(experiment, remaining_work(experiment).steps)
     return True
 
 
-def _sbatch(script: Path) -> str:
-    result = subprocess.run(["sbatch", "--parsable", script], capture_output=True, text=True, check=False)
+def _sbatch(script: Path, *options: str) -> str:
+    # From inside an interactive job, its binding and memory would reach the new job's srun, which fails on them.
+    variables = {name: value for name, value in os.environ.items() if not _OF_A_PARENT_JOB.match(name)}
+    command = ["sbatch", "--parsable", *options, str(script)]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if result.returncode:
         raise UserError(f"sbatch refused {script}: {result.stderr.strip()}")
     job = result.stdout.strip().partition(";")[0]

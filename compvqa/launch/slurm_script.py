@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt, field_validator
 
 from compvqa.sources.errors import UserError
-from compvqa.sources.settings import Settings, Text
+from compvqa.sources.settings import Settings, Text, stored_if_set
 
 REQUEUE_VARIABLE = "COMPVQA_REQUEUE_FILE"
 # The trainer settings decide these, and a second opinion would hang the rendezvous.
@@ -37,6 +37,9 @@ class ClusterSettings(Settings):
     # How long before the time limit the job is told to save and stop; a validation and a checkpoint must fit in it.
     warning_seconds: PositiveInt = 300
     max_requeues: NonNegativeInt = 100  # how often a job may requeue itself
+    preparation_jobs: NonNegativeInt = stored_if_set(
+        8, "the most one-device jobs that share long preparation before training; 0 prepares in the training job"
+    )
     offline: bool = True  # keep the Hugging Face libraries off the network in the job
     sbatch: dict[str, Line | bool] = {}  # further sbatch options, by long name without the dashes; `true` gives a flag
     env: dict[str, Line] = {}  # environment variables to export in the job
@@ -68,17 +71,18 @@ class ClusterSettings(Settings):
 
 
 _BODY = """\
-# A node's name need not resolve, so ask SLURM for its address.
+# A node's name need not resolve, so ask SLURM for its address. Under PrivateData=nodes it does not tell.
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
-export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+export MASTER_ADDR=${{MASTER_ADDR:-$first_node}} MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 
 export {variable}={folder}/requeue-$SLURM_JOB_ID
 rm -f "${variable}"
 terminated=
 trap 'terminated=1' TERM  # outlive the signal, so that the ranks have time to save
 
-srun --kill-on-bad-exit=1 --cpus-per-task={cpus} {command}
+# A site's defaults may hide this environment from the ranks, or kill the first one while it writes the results.
+srun --kill-on-bad-exit=1 --cpus-per-task={cpus} --export=ALL --wait=0 {command}
 status=$?
 
 # The ranks leave the file once they have saved. Outside training, the signal itself ends them (138, 143).

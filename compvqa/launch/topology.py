@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.environments import (
 )
 
 from compvqa.configuration.trainer import TrainerSettings
+from compvqa.gpus import check_gpu
 from compvqa.sources.errors import UserError
 
 
@@ -22,6 +23,12 @@ def devices_per_node(settings: TrainerSettings) -> int:
     return 1 if settings.accelerator == "cpu" else max(1, torch.cuda.device_count())
 
 
+def visible_devices(settings: TrainerSettings) -> int:
+    """As many of them as this process sees. A job that only prepares has one GPU, whatever training will have."""
+    wanted = devices_per_node(settings)
+    return wanted if preparation_device(settings) == "cpu" else min(wanted, torch.cuda.device_count())
+
+
 def _under_srun() -> bool:
     return "SLURM_STEP_ID" in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
@@ -29,6 +36,12 @@ def _under_srun() -> bool:
 def is_launched() -> bool:
     """Whether something has already started a process for each device."""
     return _under_srun() or "LOCAL_RANK" in os.environ
+
+
+def check_own_gpu(settings: TrainerSettings) -> None:
+    """Now, or a later step would blame its model, or take to the CPU."""
+    if settings.accelerator in ("auto", "gpu", "cuda") and torch.cuda.device_count():
+        check_gpu(_own_gpu(settings))
 
 
 def cluster_environment(settings: TrainerSettings) -> ClusterEnvironment:
@@ -39,6 +52,7 @@ def cluster_environment(settings: TrainerSettings) -> ClusterEnvironment:
         raise UserError(f"trainer.devices asks for {devices} GPUs, but this node shows {torch.cuda.device_count()}.")
     if isinstance(settings.devices, list) and not on_gpus and not torch.backends.mps.is_available():
         raise UserError(f"trainer.devices={settings.devices} lists GPUs, but this run is on the CPU. Give a number.")
+    check_own_gpu(settings)
     environment: ClusterEnvironment
     if TorchElasticEnvironment.detect():
         launcher, environment = "torchrun", TorchElasticEnvironment()
@@ -68,6 +82,10 @@ def preparation_device(trainer: TrainerSettings) -> str:
     """Where this process extracts features and mines."""
     if trainer.accelerator == "cpu" or not torch.cuda.is_available():
         return "cpu"
+    return _own_gpu(trainer)
+
+
+def _own_gpu(trainer: TrainerSettings) -> str:
     local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
     devices = trainer.devices if isinstance(trainer.devices, list) else range(torch.cuda.device_count())
     return f"cuda:{devices[local_rank % len(devices)]}"

@@ -1,7 +1,10 @@
 """Builds Lightning's Trainer from the settings."""
 
 import logging
+import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning import Trainer
@@ -10,12 +13,14 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.strategies import DDPStrategy
 
 from compvqa.config import Config
+from compvqa.configuration.precision import fastest_precision
+from compvqa.gpus import is_out_of_memory
 from compvqa.launch.topology import cluster_environment, devices_per_node
 from compvqa.lightning_modules.checkpoint_format import AtomicCheckpointIO
 from compvqa.lightning_modules.kernels import choose_kernels
 from compvqa.sources.errors import UserError, first_line
 
-# The step plan and the journal carry these out.
+# These are carried out here, or by the step plan and the journal.
 _PLANNED = {
     "max_epochs",
     "max_steps",
@@ -25,6 +30,7 @@ _PLANNED = {
     "accumulate_grad_batches",
     "enable_progress_bar",
     "strategy",
+    "tf32",
 }
 _NOISE = (
     ".*does not have many workers.*",
@@ -56,6 +62,27 @@ def accumulation(config: Config) -> int:
     return next(passes for passes in range(least, rows + 1) if rows % passes == 0 and rows // passes <= fits)
 
 
+@contextmanager
+def naming_a_smaller_batch(config: Config) -> Iterator[None]:
+    """Turn running out of GPU memory into the setting to try."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        data, rows = config.data, config.data.batch_size // world_size(config)
+        if any("evaluation_loop" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+            remedy = f"data.eval_batch_size={max(1, data.eval_batch_size // 2)}"
+        elif (now := rows // accumulation(config)) > 1:
+            remedy = f"data.micro_batch_size={max(size for size in range(1, now // 2 + 1) if rows % size == 0)}"
+        else:
+            remedy = "backbone.activation_checkpointing=true"
+        raise UserError(
+            f"The GPU ran out of memory. Add {remedy}, which leaves the recipe as it is."
+            + " data.features.on_device=false may free memory too." * (data.features.on_device is not False)
+        ) from error
+
+
 def build_trainer(config: Config, *, unused_parameters: bool = False, **options: Any) -> Trainer:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
@@ -69,6 +96,8 @@ def build_trainer(config: Config, *, unused_parameters: bool = False, **options:
     callbacks = options.get("callbacks", ())
     passed = settings.model_dump(exclude=_PLANNED)
     passed["devices"] = "auto" if settings.devices == -1 else settings.devices  # Lightning refuses -1 on a CPU
+    if settings.precision == "auto":
+        passed["precision"] = fastest_precision(settings.accelerator)
     try:
         trainer = Trainer(
             **passed,
@@ -82,7 +111,7 @@ def build_trainer(config: Config, *, unused_parameters: bool = False, **options:
         )
     except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
         raise UserError(f"The trainer settings do not fit this machine: {first_line(error)}") from error
-    choose_kernels(trainer.strategy.root_device.type, set_determinism=settings.deterministic is None)
+    choose_kernels(trainer.strategy.root_device.type, settings.deterministic is None, settings.tf32)
     # Lightning's SIGTERM handler communicates from inside the signal, which can hang the ranks, and it has
     # no switch. `StopSignals` takes its place in training; elsewhere a signal simply ends the process.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]

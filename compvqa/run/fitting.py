@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from compvqa.callbacks.control.checkpoints import Checkpoints
 from compvqa.callbacks.control.journal import Journal
 from compvqa.callbacks.control.run_logger import RunLogger
-from compvqa.callbacks.control.stop_signals import StopSignals
+from compvqa.callbacks.control.stop_signals import Interrupted, StopSignals
 from compvqa.callbacks.control.weight_average import WeightAverage
 from compvqa.config import Experiment
 from compvqa.datamodules import VqaDataModule
@@ -111,21 +112,28 @@ class Fitting:
                 logger.log_hyperparams(experiment.flat())
             if self._audit:
                 write_json(run.path / "leak_audit.json", self._audit)
-            self._logger.start(experiment.config.wandb, run.manifest()["id"], experiment.flat(), self._log_rows)
+            # W&B's panels read a dotted key as a path into nested settings, and its run table shows flat ones best.
+            settings = experiment.flat() | experiment.config.model_dump()
+            self._logger.start(experiment.config.wandb, run.manifest()["id"], settings, self._log_rows)
             verb = "Resuming" if self._position else "Starting"
             notice(f"{verb} {run.path}: {steps} steps of {self._schedule.plan.batch_size} questions.")
-        succeeded = False
+            if (device := self.trainer.strategy.root_device).type == "cuda":
+                types = f"{experiment.config.trainer.precision}{' with TF32' * bool(experiment.config.trainer.tf32)}"
+                notice(f"On {torch.cuda.get_device_name(device)}, in {types}.")
         try:
             yield
-            succeeded = True
-        finally:
-            self._logger.close(succeeded)
+        except BaseException as error:
+            self._logger.close(succeeded=False, will_resume=isinstance(error, Interrupted))
+            raise
+        self._logger.close(succeeded=True)
 
     def fit(self) -> None:
         """Take the steps that are left."""
         if self._position < self._schedule.stretch_ends[-1] and not self._ended_early:
             with _naming_unlogged_monitors(self.trainer):
                 self.trainer.fit(self.module, datamodule=self.data, ckpt_path=self._start, weights_only=True)
+            if self.trainer.is_global_zero:
+                self._run.update(features_on_device=self.data.has_features_on_device)
 
     def load_reported_weights(self) -> dict[str, Any]:
         """Returns what the results must state about that checkpoint."""

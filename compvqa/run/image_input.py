@@ -1,6 +1,6 @@
 """How a backbone's image input is made from photos: as patches, as extracted features, or by its own encoder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,11 @@ from compvqa.mining.encoders.feature_extraction import (
     extracted,
     extractor_name,
     load_extractor,
+    part_count,
 )
-from compvqa.sources.vision.encoded import EncodedStore, PhotoEncoder, WholePhotoStore
+from compvqa.mining.encoders.image_encoders import repositories
+from compvqa.sources.cost import Cost, Run, spread
+from compvqa.sources.vision.encoded import Encode, EncodedStore, PhotoEncoder, WholePhotoStore
 from compvqa.sources.vision.features import FeatureSettings
 from compvqa.sources.vision.photos import load_photo
 from compvqa.sources.vision.pixels import PixelGrid, checked_pixel_store, with_photos_checked
@@ -33,6 +36,9 @@ class Patches:
 
     def fetch(self) -> None:
         """Nothing but the photos is needed."""
+
+    def cost(self, photos: Sequence[Path], left: int) -> Cost:
+        return _checking(photos, left)
 
     def regions(self, photo: Path, trained_on: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         return self.grid.regions(load_photo(photo))
@@ -59,6 +65,12 @@ class ExtractedFeatures:
     def fetch(self) -> None:
         load_extractor(self.settings.from_photos, "cpu")
 
+    def cost(self, photos: Sequence[Path], left: int) -> Cost:
+        own = self.settings.from_photos
+        trial = partial(_trial, partial(load_extractor, own, self.device), own.batch_size, self.settings.dtype, photos)
+        models, shorter = repositories(own.library, own.model), "A smaller data.features.from_photos.model is faster."
+        return Cost(f"extracting features with {own.model}", left, "photos", trial, models, part_count(left), shorter)
+
     def regions(self, photo: Path, trained_on: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray] | None:
         """Features and boxes, or None if a model that was `trained_on` other features could not use them."""
         if trained_on["extractor"] != extractor_name(self.settings.from_photos):
@@ -71,6 +83,7 @@ class OwnEncoding:
     encoder: PhotoEncoder
     dtype: str
     device: str
+    models: tuple[str, ...] = ()  # where the encoder's weights come from
 
     def extractor(self, dry: bool = False) -> Extract:
         name, load = self.encoder.name(), partial(self.encoder.load, self.device)
@@ -78,16 +91,54 @@ class OwnEncoding:
             return lambda splits: with_photos_checked(WholePhotoStore(name, splits), splits)
         if dry:
             return partial(PendingStore, name)
-        return partial(extracted, name, load, 4 if self.device == "cpu" else 32, self.dtype, EncodedStore)
+        return partial(extracted, name, load, self._batch_size, self.dtype, EncodedStore)
 
     def fetch(self) -> None:
         """The backbone fetches its own."""
+
+    def cost(self, photos: Sequence[Path], left: int) -> Cost:
+        if not self.encoder.is_cached:
+            return _checking(photos, left)
+        trial = partial(_trial, partial(self.encoder.load, self.device), self._batch_size, self.dtype, photos)
+        return Cost("encoding photos with the backbone", left, "photos", trial, self.models, part_count(left))
+
+    @property
+    def _batch_size(self) -> int:
+        return 4 if self.device == "cpu" else 32
+
+
+def _checking(photos: Sequence[Path], left: int) -> Cost:
+    def run(count: int) -> int:
+        for path in spread(photos, count):
+            load_photo(path)
+        return 0
+
+    return Cost("checking photos", left, "photos", lambda: run)
+
+
+def _trial(load: Callable[[], Encode], batch_size: int, dtype: str, photos: Sequence[Path]) -> Run:
+    encode = load()
+
+    def run(count: int) -> int:
+        paths = spread(photos, count)
+        batches = (list(map(load_photo, paths[start : start + batch_size])) for start in range(0, count, batch_size))
+        return sum(features.size for batch in batches for features, _ in encode(batch)) * np.dtype(dtype).itemsize
+
+    return run
+
+
+def backbone_files(experiment: Experiment) -> dict[str, str]:
+    """The files, folders, URLs and hub models that the backbone's settings name, by key."""
+    flat = experiment.flat()
+    names = {key: flat.get(f"backbone.{key}") for key in experiment.backbone_settings.file_settings}
+    return {key: name for key, name in names.items() if isinstance(name, str)}
 
 
 def image_input(experiment: Experiment) -> Patches | ExtractedFeatures | OwnEncoding:
     config, settings = experiment.config, experiment.backbone_settings
     if encoder := settings.photo_encoder():
-        return OwnEncoding(encoder, config.data.features.dtype, preparation_device(config.trainer))
+        models = tuple(backbone_files(experiment).values())
+        return OwnEncoding(encoder, config.data.features.dtype, preparation_device(config.trainer), models)
     if settings.pixels:
         return Patches(settings.pixels)
     required = settings.pretrained.extractor if settings.pretrained else None

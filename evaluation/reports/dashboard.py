@@ -38,14 +38,18 @@ def build_dashboard(configs: Sequence[Config], need_entity: bool = True) -> Any:
         raise UserError("Name the W&B user or team that has the runs: wandb.entity=NAME.")
     results = list(dict.fromkeys(name for config in configs for name in _results(config)))
     factors = [panels.Config(key) for key in ("variant", *ablated_factors(configs))]
-    columns = [panels.ParallelCoordinatesPlotColumn(each) for each in (*factors, panels.SummaryMetric(results[0]))]
+    # Val comes first among the splits, but it chose the checkpoint, and pre-trained weights may have seen it.
+    split = "novel" if all(config["data.holdout"] for config in configs) else first["data.evaluate"][-1]
+    outcome = panels.SummaryMetric(f"final/{split}/accuracy")
+    columns = [panels.ParallelCoordinatesPlotColumn(each) for each in (*factors, outcome)]
+    every = dict.fromkeys(("max_runs_to_show", "max_bars_to_show"), len(configs))
     owners = dict.fromkeys(k.split(".")[1] for config in configs for k in config if k.startswith("regularisers."))
 
     def curve(title: str, **what: Any) -> Any:
         return panels.LinePlot(title=title, x="step", groupby_rangefunc="stddev", **what)
 
     sections = {
-        "Results": [panels.BarPlot(title=name, metrics=[name], groupby_aggfunc="mean") for name in results],
+        "Results": [panels.BarPlot(title=name, metrics=[name], groupby_aggfunc="mean", **every) for name in results],
         "Factors": [panels.ParallelCoordinatesPlot(columns=columns), panels.RunComparer(diff_only=True)],
         "Losses": [curve(f"loss/{name}", metric_regex=f"^loss/{name}(/.*)?$") for name in ("task", *owners)],
         "Training": [curve(name, y=[name]) for name in ("val/accuracy", "lr", "questions_per_second")],
@@ -57,6 +61,7 @@ def build_dashboard(configs: Sequence[Config], need_entity: bool = True) -> Any:
         project=first["wandb.project"],
         name=first["wandb.group"],
         sections=[workspaces.Section(name=name, panels=each, is_open=True) for name, each in sections.items()],
+        settings=workspaces.WorkspaceSettings(max_runs=len(configs)),
         runset_settings=workspaces.RunsetSettings(
             filters=[workspaces.Metric("Group") == first["wandb.group"]],
             groupby=[workspaces.Config(key) for key in grouping],

@@ -9,14 +9,15 @@ backbone:
     weights: https://alice-open.oss-cn-zhangjiakou.aliyuncs.com/mPLUG/mplug_base.pth
     seen: []  # captions only, though those of COCO and Visual Genome describe the benchmarks' photos
 data:
-  batch_size: 128
+  batch_size: 1024  # the published 128 on each of 8 GPUs
   micro_batch_size: 64
   eval_batch_size: 128
 optimiser:
   lr: 3e-5
   weight_decay: 0.02
   schedule: cosine
-  warmup: 0.007  # the published 400 steps, on GQA's balanced train split
+  warmup: 0.054  # the published 400 steps, on GQA's balanced train split
+  warmup_lr: 1e-5
   final_lr: 1e-6
 trainer:
   max_epochs: 8
@@ -44,7 +45,7 @@ presets:
         vision_layers: 1
         initializer_range: 0.05
     data: {batch_size: 32, micro_batch_size: null}
-    optimiser: {lr: 2e-3, betas: [0.9, 0.98], warmup: 0.1}
+    optimiser: {lr: 2e-3, betas: [0.9, 0.98], warmup: 0.1, warmup_lr: 0.0}
     trainer: {max_epochs: 6, precision: 32-true}
   toy:
     backbone:

@@ -7,7 +7,7 @@ backbone:
     colour_order: BGR
     seen: [gqa/train, gqa/val, vqa2/train, vqa2/val, vqacp2/train, vqacp2/test]
 data:
-  batch_size: 80
+  batch_size: 320  # the published 80 on each of 4 GPUs
   micro_batch_size: 80
   eval_batch_size: 256
 optimiser:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from compvqa.datamodules import Regions, Tokens
 from compvqa.lightning_modules.backbone import Backbone, Blueprint, Encoding, Fused
 from compvqa.lightning_modules.backbones.common.answer_heads import start_at_the_prior
-from compvqa.lightning_modules.backbones.common.packing import Layout
+from compvqa.lightning_modules.backbones.common.packing import Layout, known_count
 from compvqa.lightning_modules.backbones.common.word_vectors import WordBackbone, WordSettings, read_both_ways
 
 
@@ -73,24 +73,26 @@ class Base(WordBackbone):
         return Encoding(read_both_ways(self.lstm, self.embed_words(tokens.ids), tokens.mask)[0], tokens.mask)
 
     def encode_image(self, regions: Regions) -> Encoding:
-        layout = Layout(regions.mask)
+        layout = Layout(regions.mask, known_count(regions.mask))
         return Encoding(
             layout.unpack(self.region_projection(layout.pack(regions.features).to(self.cls.dtype))), regions.mask
         )
 
     def fuse(self, question: Encoding, image: Encoding) -> Fused:
         states = torch.cat([self.cls.expand(len(question.mask), 1, -1), question.states, image.states], dim=1)
-        return single_stream(
-            self, self.blocks, states, bottleneck_mask(question.mask, image.mask), question.mask.shape[1]
-        )
+        allowed, rows = bottleneck_mask(question.mask, image.mask), len(states)
+        count = known_count(question.mask, image.mask, more=rows)
+        return single_stream(self, self.blocks, states, allowed, question.mask.shape[1], count)
 
     def logits(self, fused: Fused) -> Tensor:
         return self.head(fused.summary)
 
 
-def single_stream(backbone: Backbone, blocks: nn.ModuleList, states: Tensor, allowed: Tensor, words: int) -> Fused:
-    """Run the blocks over [CLS; words; regions]. The real positions are those that CLS may attend to."""
-    layout = Layout(allowed[:, 0])
+def single_stream(
+    backbone: Backbone, blocks: nn.ModuleList, states: Tensor, allowed: Tensor, words: int, count: int | None = None
+) -> Fused:
+    """Run the blocks over [CLS; words; regions]. The `count` real positions are those that CLS attends to."""
+    layout = Layout(allowed[:, 0], count)
     states = layout.pack(states)
     for block in blocks:
         states = backbone.run_layer(block, states, layout, allowed)

@@ -82,6 +82,10 @@ def extract_store(
     return extracted(extractor_name(settings), load, settings.batch_size, dtype, ExtractedStore, splits)
 
 
+def part_count(photos: int) -> int:
+    return math.ceil(photos / _PART_SIZE)
+
+
 def extracted(
     name: str,
     load: Callable[[], Extract],

@@ -1,16 +1,20 @@
 """One vector per training image, from a pre-trained encoder or from the region features."""
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
+import torch
 from PIL.Image import Image
 from pydantic import PositiveInt
 
+from compvqa.mining.batching import Batches, placed
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.cost import Cost, Run, spread
 from compvqa.sources.fingerprints import contents_fingerprint, model_fingerprint, texts_fingerprint
 from compvqa.sources.io.hub import check_numbers, load_pretrained, loading_model
 from compvqa.sources.settings import Settings, Text
@@ -27,7 +31,7 @@ class ImageEncoderSettings(Settings):
     library: ImageLibrary = "open_clip"
     model: Text = "ViT-B-32-quickgelu"  # the model's name in that library, or its folder
     weights: Text = "openai"  # for `open_clip` only: the tag or file of the pre-trained weights
-    batch_size: PositiveInt = 64  # photos encoded at a time
+    batch_size: PositiveInt = 64  # photos encoded at a time; on a GPU, for each 8 GB of free memory
 
     @property
     def label(self) -> str:
@@ -70,33 +74,65 @@ class ImageVectors:
     def shards(self, corpus: Corpus, identity: dict[str, Any], device: str) -> list[Path]:
         """`.npy` files of [images, width], in order."""
         store_rows = corpus.store_rows[corpus.settings.train]
-        encoder, photos = cache(lambda: self._load(device)), cache(lambda: self.photo_paths(corpus))
+        encoder, photos = cache(lambda: self.encoder(device)), cache(lambda: self.photo_paths(corpus))
 
         def write(index: int, file: BinaryIO) -> None:
-            span, size = slice(index * _SHARD_SIZE, (index + 1) * _SHARD_SIZE), self._settings.batch_size
+            span = slice(index * _SHARD_SIZE, (index + 1) * _SHARD_SIZE)
             if self.reads_photos:
-                paths = photos()[span]
-                batches = ([load_photo(path) for path in paths[i : i + size]] for i in range(0, len(paths), size))
-                np.save(file, np.concatenate([encoder()(batch) for batch in batches]))
+                np.save(file, np.stack(encoder()(photos()[span])))
             else:
                 np.save(file, [corpus.store.mean_features(row) for row in store_rows[span]])
 
         return run_shards("image_vectors", identity, math.ceil(len(store_rows) / _SHARD_SIZE), ".npy", write)
 
-    def _load(self, device: str) -> Encode:
-        import torch
+    def cost(self, corpus: Corpus, share: float, device: str) -> Cost:
+        """Of that share of the training images."""
 
+        def trial() -> Run:
+            encode, paths = self.encoder(device), self.photo_paths(corpus)
+            return lambda count: np.stack(encode(spread(paths, count))).nbytes
+
+        left, settings = round(share * len(corpus.train.image_ids)) * self.reads_photos, self._settings
+        models = repositories(settings.library, settings.model, settings.weights) if left else ()
+        shorter = f"{self._key}.library=mean_features needs no model, but is not the paper's method."
+        shards = math.ceil(left / _SHARD_SIZE)
+        return Cost(f"encoding photos with {settings.label}", left, "photos", trial, models, shards, shorter)
+
+    def encoder(self, device: str) -> Callable[[Sequence[Path]], list[np.ndarray]]:
+        """From any number of photo files to a vector for each."""
+        encode, batches = self._load(device), Batches(self._settings.batch_size, device)
+        return partial(batches.map, lambda paths: encode(list(map(load_photo, paths))))
+
+    def _load(self, device: str) -> Encode:
         load = {"open_clip": _open_clip, "timm": _timm, "transformers": _transformers}[self._settings.library]
-        with loading_model(self._settings.model, f"{self._key}.model"):
+        keys = f"{self._key}.model" + " and .weights" * (self._settings.library == "open_clip")
+        with loading_model(self._settings.model, keys):
             model, transform, forward = load(self._settings)
-        check_numbers(self._settings.model, model.to(device).eval().state_dict())
+        check_numbers(self._settings.model, placed(model, device).state_dict())
+        dtype = next(model.parameters()).dtype
 
         @torch.inference_mode()
         def encode(photos: list[Image]) -> np.ndarray:
-            pixels = torch.stack([transform(photo) for photo in photos]).to(device)
+            pixels = torch.stack([transform(photo) for photo in photos]).to(device, dtype)
             return forward(pixels).flatten(1).float().cpu().numpy()
 
         return encode
+
+
+def repositories(library: str, model: str, weights: str = "") -> tuple[str, ...]:
+    """The hub repository, folder or file that a library takes the model from, if it knows the model."""
+    name = model.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("local-dir:")
+    if library == "transformers" or name != model or Path(name).is_dir():
+        return (name,)
+    if library == "open_clip":
+        import open_clip
+
+        return tuple(filter(None, [open_clip.get_pretrained_cfg(model, weights).get("hf_hub", "").rstrip("/")]))
+    import timm
+
+    with suppress(RuntimeError):  # loading it names the fault
+        return tuple(filter(None, [getattr(timm.get_pretrained_cfg(model), "hf_hub_id", None)]))
+    return ()
 
 
 def _open_clip(settings: ImageEncoderSettings) -> tuple[Any, Any, Any]:

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from compvqa.sources.cache import cache_folder
+from compvqa.sources.cost import Run
 from compvqa.sources.progress import progress
 
 _SCORES_PER_BLOCK = 1 << 25  # 128 MB
+_CANDIDATES_IN_TRIAL = 20_000
 
 
 def unit_vectors(shards: Sequence[Path], device: str) -> Tensor:
@@ -44,3 +46,16 @@ def nearest_others(vectors: Tensor, count: int) -> np.ndarray:
         scores[:, block].fill_diagonal_(-torch.inf)
         nearest[block] = scores.topk(count, dim=1).indices.cpu().numpy()
     return nearest
+
+
+def search_trial(candidates: int, width: int, kept: int, device: str) -> Run:
+    """Stands for an exact search of each query among so many vectors, of which it keeps the best `kept`."""
+    part = torch.rand(min(candidates, _CANDIDATES_IN_TRIAL), width, device=device)
+    repeats = -(-candidates // len(part))
+
+    def run(count: int) -> int:
+        for _ in range(repeats):
+            (torch.rand(count, width, device=device) @ part.T).topk(min(kept, len(part))).indices.cpu()
+        return 4 * kept * count
+
+    return run

@@ -4,7 +4,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -13,7 +13,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from compvqa.mining.batching import Batches, placed
 from compvqa.mining.encoders.neighbours import unit_vectors
+from compvqa.sources.cost import Cost, Run, spread
 from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
 from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.settings import Settings, Text
@@ -21,6 +23,7 @@ from compvqa.sources.shards import run_shards
 
 _SHARD_SIZE = 4096
 _BAG_WIDTH = 512
+Encode = Callable[[Sequence[str]], list[np.ndarray]]
 
 
 class TextEncoderSettings(Settings):
@@ -28,7 +31,7 @@ class TextEncoderSettings(Settings):
     library: Literal["transformers", "bag_of_words"] = "transformers"
     # A hub name or a folder; a text's vector is the model's last layer, averaged over the tokens.
     model: Text = "google-bert/bert-base-uncased"
-    batch_size: PositiveInt = 128  # texts encoded at a time
+    batch_size: PositiveInt = 128  # texts encoded at a time; on a GPU, for each 8 GB of free memory
 
     @property
     def label(self) -> str:
@@ -56,18 +59,30 @@ class TextVectors:
         rows = {text: row for row, text in enumerate(first)}
         rest = [text for text in dict.fromkeys(texts) if text not in rows]
         rows |= {text: row for row, text in enumerate(rest, len(first))}
-        encoder = cache(lambda: self._load(device))
+        encoder = cache(lambda: self.encoder(device))
         shards = self._shards(first, encoder) + self._shards(rest, encoder)
         return unit_vectors(shards, device), np.array([rows[text] for text in texts])
 
-    def _shards(self, texts: list[str], encoder: Callable[[], Callable[[list[str]], np.ndarray]]) -> list[Path]:
+    def cost(self, texts: Sequence[str], share: float, device: str) -> Cost:
+        """Of that share of `texts`."""
+
+        def trial() -> Run:
+            encode = self.encoder(device)
+            return lambda count: np.stack(encode(spread(texts, count))).nbytes
+
+        left, settings = round(share * len(texts)), self._settings
+        models, shards = (settings.model,) * (settings.library == "transformers"), math.ceil(left / _SHARD_SIZE)
+        shorter = f"A smaller {self._key}.model is faster."
+        return Cost(f"encoding texts with {settings.label}", left, "questions", trial, models, shards, shorter)
+
+    def encoder(self, device: str) -> Encode:
+        """From any number of texts to a vector for each."""
+        encode = self._load(device)
+        return partial(Batches(self._settings.batch_size, device).map, encode, key=len)
+
+    def _shards(self, texts: list[str], encoder: Callable[[], Encode]) -> list[Path]:
         def write(index: int, file: BinaryIO) -> None:
-            shard, size = texts[index * _SHARD_SIZE : (index + 1) * _SHARD_SIZE], self._settings.batch_size
-            order = np.argsort([len(text) for text in shard], kind="stable")
-            batches = [
-                encoder()([shard[i] for i in order[start : start + size]]) for start in range(0, len(shard), size)
-            ]
-            np.save(file, np.concatenate(batches)[order.argsort()])
+            np.save(file, np.stack(encoder()(texts[index * _SHARD_SIZE : (index + 1) * _SHARD_SIZE])))
 
         key = {"texts": texts_fingerprint(texts), "encoder": self._settings.identity()}
         return run_shards("text_vectors", key, math.ceil(len(texts) / _SHARD_SIZE), ".npy", write)
@@ -80,14 +95,14 @@ class TextVectors:
         with loading_model(self._settings.model, f"{self._key}.model"):
             tokenizer: Any = AutoTokenizer.from_pretrained(self._settings.model)
         model, _ = load_pretrained(AutoModel, self._settings.model, f"{self._key}.model", fresh=["*pooler*"])
-        model.to(device).eval()
+        model = placed(model, device)
 
         @torch.inference_mode()
         def encode(texts: list[str]) -> np.ndarray:
             texts = [text.replace("[MASK]", tokenizer.mask_token or tokenizer.unk_token) for text in texts]
             inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(device)
-            states, mask = model(**inputs).last_hidden_state, inputs["attention_mask"][..., None]
-            return ((states * mask).sum(dim=1) / mask.sum(dim=1)).float().cpu().numpy()
+            states, mask = model(**inputs).last_hidden_state.float(), inputs["attention_mask"][..., None]
+            return ((states * mask).sum(dim=1) / mask.sum(dim=1)).cpu().numpy()
 
         return encode
 

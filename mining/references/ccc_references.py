@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
@@ -12,20 +12,23 @@ import torch
 from pydantic import Field, PositiveInt
 
 from compvqa.mining.encoders.image_encoders import ImageEncoderSettings, ImageLibrary, ImageVectors
-from compvqa.mining.encoders.neighbours import blocks, unit_vectors
+from compvqa.mining.encoders.neighbours import blocks, search_trial, unit_vectors
 from compvqa.mining.encoders.text_encoders import TextEncoderSettings, TextVectors
 from compvqa.mining.references.author_references import write_author_refsets
 from compvqa.mining.references.ccc_search import Contexts, random_references
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.mining.tables import lists_of, questions_at
 from compvqa.sources.cache import Artefact, build_once
+from compvqa.sources.cache.watching import Missing, share_left
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.cost import Cost
 from compvqa.sources.language.concept_words import masked_text
 from compvqa.sources.questions.mentions import Mentions
 from compvqa.sources.settings import Text
 from compvqa.sources.shards import join_arrays, run_shards
 
 _SHARD_SIZE = 4096
+_WORK_PER_PAIR = 2048  # as the width of a plain search that takes as long
 Beta = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -75,6 +78,19 @@ class CccReferences(MiningStep):
     def check(self, corpus: Corpus) -> None:
         if self.reads_photos():
             self._images.photo_paths(corpus)
+
+    def costs(self, mine: Mine, missing: Missing | None) -> list[Cost]:
+        """A question has about one mention. Which vectors the cache has is not known until the search begins."""
+        settings, train, share = self.settings, mine.corpus.train, share_left(missing, "ccc_search")
+        if settings.selection != "ccc" or not share:
+            return []
+        targets, kept = round(share * len(train)), settings.positives + settings.negatives
+        search = partial(search_trial, len(train), _WORK_PER_PAIR, kept, mine.device)
+        return [
+            self._texts.cost(train.distinct_texts()[0], share == 1, mine.device),
+            self._images.cost(mine.corpus, share == 1, mine.device),
+            Cost("finding grounding references", targets, "questions", search, shards=math.ceil(targets / _SHARD_SIZE)),
+        ]
 
     def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
         """Each target question and its `concept`, with the ids of its `positives` and of both kinds of negative."""

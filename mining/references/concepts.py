@@ -18,7 +18,9 @@ from compvqa.mining.references.spacy_models import DEFAULT_MODEL, load_tagger
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.mining.tables import questions_at
 from compvqa.sources.cache import Artefact, build_once, digest
+from compvqa.sources.cache.watching import Missing, share_left
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.cost import Cost, Run, spread
 from compvqa.sources.errors import UserError
 from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
 from compvqa.sources.io.files import locate, read_lines
@@ -60,6 +62,16 @@ class Concepts(MiningStep):
             self._listed(corpus)
         if self.settings.source == "authors":
             require_author_labels(corpus.settings.data_set, "mining.concepts.source=authors")
+
+    def costs(self, mine: Mine, missing: Missing | None) -> list[Cost]:
+        texts = mine.corpus.train.distinct_texts()[0]
+        left = round(share_left(missing, "noun_counts") * len(texts)) * (self.settings.source == "spacy")
+
+        def trial() -> Run:
+            tagger = load_tagger(self.settings.model)
+            return lambda count: len(list(tagger.pipe(spread(texts, count))))
+
+        return [Cost("tagging nouns", left, "questions", trial, shards=math.ceil(left / _SHARD_SIZE))]
 
     def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
         """Each question and a `concept` that it mentions, from the character `start` up to `end`."""

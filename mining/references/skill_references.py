@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -11,18 +11,21 @@ import pyarrow as pa
 import torch
 from pydantic import PositiveInt
 
-from compvqa.mining.encoders.neighbours import blocks
+from compvqa.mining.encoders.neighbours import blocks, search_trial
 from compvqa.mining.encoders.text_encoders import TextEncoderSettings, TextVectors
 from compvqa.mining.references.author_references import write_author_skill_refsets
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.mining.tables import lists_of, questions_at
 from compvqa.sources.cache import Artefact, build_once
+from compvqa.sources.cache.watching import Missing, share_left
+from compvqa.sources.cost import Cost
 from compvqa.sources.errors import UserError
 from compvqa.sources.language.concept_words import masked_text
 from compvqa.sources.questions.mentions import Mentions
 from compvqa.sources.shards import join_arrays, run_shards
 
 _SHARD_SIZE = 16_384
+_TYPICAL_WIDTH = 768
 
 
 class SkillReferenceSettings(MiningSettings):
@@ -49,6 +52,15 @@ class SkillReferences(MiningStep):
     def fetch(self, root: Path) -> None:
         if self.settings.selection == "nearest":
             self._texts.fetch()
+
+    def costs(self, mine: Mine, missing: Missing | None) -> list[Cost]:
+        settings, share = self.settings, share_left(missing, "skill_search")
+        if settings.selection != "nearest" or not share:
+            return []
+        texts, rows = mine.corpus.train.distinct_texts()[0], round(share * len(mine.corpus.train))
+        search = partial(search_trial, len(texts), _TYPICAL_WIDTH, settings.positives + settings.negatives, mine.device)
+        finding = Cost("finding skill references", rows, "questions", search, shards=math.ceil(rows / _SHARD_SIZE))
+        return [self._texts.cost(texts, share == 1, mine.device), finding]
 
     def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
         """Each training question, with the ids of its `positives` and `negatives`."""

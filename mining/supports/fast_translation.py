@@ -1,16 +1,21 @@
 """Runs a transformers translator on CTranslate2, which is an optional extra."""
 
+import ctypes
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from compvqa.gpus import has_bf16
 from compvqa.sources.cache import build_once
 from compvqa.sources.errors import UserError
 from compvqa.sources.fingerprints import model_fingerprint
 from compvqa.sources.io.hub import load_pretrained
 
 MODEL_KEY = "mining.question_supports.translator.model"
+CUBLAS = "libcublas.so.12"
 
 
 def load_converted(name: str, quantisation: str, device: str) -> Any:
@@ -41,10 +46,27 @@ def load_converted(name: str, quantisation: str, device: str) -> Any:
 
     converted = build_once("translators", {"model": model_fingerprint(name), "quantisation": quantisation}, convert)
     place = torch.device(device)
+    if place.type == "cuda":
+        load_cublas()
     threads = torch.get_num_threads()
+    compute_type = "int8_bfloat16" if quantisation == "int8" and has_bf16(device) else "default"
     return ctranslate2.Translator(
-        str(converted.folder), place.type, device_index=place.index or 0, intra_threads=threads
+        str(converted.folder),
+        place.type,
+        device_index=place.index or 0,
+        compute_type=compute_type,
+        intra_threads=threads,
     )
+
+
+def load_cublas() -> None:
+    """CTranslate2 looks for cuBLAS 12 by name at its first product. torch brings another, and pip's is on no path."""
+    in_wheels = [path for folder in sys.path for path in Path(folder).glob(f"nvidia/cublas/lib/{CUBLAS}")]
+    for library in (*in_wheels, CUBLAS):
+        with suppress(OSError):
+            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+            return
+    raise UserError(f"On a GPU, translator.engine=ctranslate2 needs {CUBLAS}: pip install '.[translate]'.")
 
 
 def generate_converted(

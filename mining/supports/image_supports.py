@@ -1,5 +1,6 @@
 """Image support sets (SUPS, section 3.2): each training image's M_v nearest other training images."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,16 @@ import pyarrow as pa
 from pydantic import PositiveInt
 
 from compvqa.mining.encoders.image_encoders import ImageEncoderSettings, ImageVectors
-from compvqa.mining.encoders.neighbours import nearest_others, unit_vectors
+from compvqa.mining.encoders.neighbours import nearest_others, search_trial, unit_vectors
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.mining.tables import lists_of
 from compvqa.sources.cache import Artefact, build_once
+from compvqa.sources.cache.watching import Missing, share_left
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.cost import Cost
 from compvqa.sources.errors import UserError
+
+_TYPICAL_WIDTH = 512
 
 
 class ImageSupportSettings(MiningSettings):
@@ -41,6 +46,12 @@ class ImageSupports(MiningStep):
         if len(corpus.train.image_ids) < 2:
             raise UserError("Image supports need at least two training images.")
         self._vectors.photo_paths(corpus)
+
+    def costs(self, mine: Mine, missing: Missing | None) -> list[Cost]:
+        images = len(mine.corpus.train.image_ids)
+        search = partial(search_trial, images, _TYPICAL_WIDTH, self.settings.size, mine.device)
+        encoding = self._vectors.cost(mine.corpus, share_left(missing, "image_vectors"), mine.device)
+        return [encoding, Cost("finding image supports", images, "photos", search)]
 
     def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
         """Each training `image_id`, with the ids of its `supports`, the nearest first."""

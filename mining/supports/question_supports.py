@@ -11,10 +11,12 @@ from pydantic import Field, PositiveInt
 
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.mining.supports.paraphrase_filters import FILTERS, FilterSettings, first_fault
-from compvqa.mining.supports.translation import Translator, TranslatorSettings, back_translate
+from compvqa.mining.supports.translation import Translator, TranslatorSettings, back_translate, translation_cost
 from compvqa.mining.tables import lists_of
 from compvqa.sources.cache import Artefact, build_once
+from compvqa.sources.cache.watching import Missing, share_left
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.cost import Cost, spread
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import sha256
 from compvqa.sources.io.files import locate
@@ -76,6 +78,21 @@ class QuestionSupports(MiningStep):
             **settings.model_dump(include={"size", "filters"}),
         }
         return build_once("question_supports", key, write)
+
+    def costs(self, mine: Mine, missing: Missing | None) -> list[Cost]:
+        settings, texts = self.settings, mine.corpus.train.distinct_texts()[0]
+        translated = settings.source == "translator"
+        each = len(settings.translator.languages) if translated else settings.size
+
+        def filter_some(count: int) -> int:
+            for text in spread(texts, count):
+                for number in range(each):
+                    first_fault(text, f"{text} {number}", settings.filters)
+            return sum(each * len(text) + 4 * settings.size for text in spread(texts, count))
+
+        share = share_left(missing, "translations") * translated
+        filtering = Cost("filtering paraphrases", len(texts), "questions", lambda: filter_some)
+        return [translation_cost(texts, share, settings.translator, mine.device), filtering]
 
     def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
         """Each distinct training `question`, with the texts of its `supports`."""

@@ -9,7 +9,9 @@ from typing import Any, BinaryIO, Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
+from compvqa.mining.batching import Batches, placed
 from compvqa.mining.supports.fast_translation import MODEL_KEY, generate_converted, load_converted
+from compvqa.sources.cost import Cost, Run, spread
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
 from compvqa.sources.io.hub import load_pretrained, loading_model
@@ -37,7 +39,7 @@ class TranslatorSettings(Settings):
     quantisation: Literal["int8", "float16", "float32"] = "int8"
     beams: PositiveInt = 5  # the width of the beam search
     max_tokens: PositiveInt = 64  # the most tokens in a translation
-    batch_size: PositiveInt = 64  # texts translated at a time
+    batch_size: PositiveInt = 64  # texts translated at a time; on a GPU, for each 8 GB of free memory
     shard_size: PositiveInt = 1024  # questions per shard; finished shards survive an interruption
 
     @model_validator(mode="after")
@@ -70,7 +72,7 @@ class Translator:
             if settings.engine == "ctranslate2":
                 model = load_converted(settings.model, settings.quantisation, self._device)
             else:
-                model = load_pretrained(AutoModelForSeq2SeqLM, settings.model, MODEL_KEY)[0].to(self._device).eval()
+                model = placed(load_pretrained(AutoModelForSeq2SeqLM, settings.model, MODEL_KEY)[0], self._device)
         codes = [] if settings.prompt else [settings.english, *settings.languages]
         if unknown := [code for code in codes if tokenizer.convert_tokens_to_ids(code) == tokenizer.unk_token_id]:
             raise UserError(
@@ -87,15 +89,16 @@ class Translator:
             tokenizer.src_lang = source
         first_token = None if settings.prompt else target
         generate = generate_converted if settings.engine == "ctranslate2" else _generate
-        results = [""] * len(texts)
-        by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
-        for start in range(0, len(texts), settings.batch_size):
-            indices = by_length[start : start + settings.batch_size]
-            batch = [texts[index] for index in indices]
+
+        def run(batch: list[str]) -> list[str]:
             outputs = generate(tokenizer, model, batch, first_token, settings.beams, settings.max_tokens)
-            for index, text in zip(indices, tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True):
-                results[index] = text.strip()
-        return results
+            return [text.strip() for text in tokenizer.batch_decode(outputs, skip_special_tokens=True)]
+
+        return self._batches.map(run, texts, key=len)
+
+    @cached_property
+    def _batches(self) -> Batches:
+        return Batches(self._settings.batch_size, self._device)
 
     def round_trips(self, texts: Sequence[str]) -> list[list[str]]:
         """For each text, its way back from each language."""
@@ -124,3 +127,23 @@ def back_translate(texts: Sequence[str], settings: TranslatorSettings, device: s
 
     key = {"texts": texts_fingerprint(texts), "translator": settings.identity(), "shard_size": size}
     return run_shards("translations", key, math.ceil(len(texts) / size), ".jsonl", write)
+
+
+def translation_cost(texts: Sequence[str], share: float, settings: TranslatorSettings, device: str) -> Cost:
+    """Of that share of `texts`. The trial goes through one language."""
+
+    def trial() -> Run:
+        translator = Translator(settings.model_copy(update={"languages": settings.languages[:1]}), device)
+        return lambda count: sum(len(trip) + 4 for (trip,) in translator.round_trips(spread(texts, count)))
+
+    left = round(share * len(texts))
+    return Cost(
+        f"translating with {settings.model}",
+        left * len(settings.languages),
+        "round trips",
+        trial,
+        models=(settings.model,),
+        shards=math.ceil(left / settings.shard_size),
+        shorter="Add the part quick_supports, as gqa_lxmert_sups_quick does, or import a colleague's cache.",
+        most_in_trial=min(settings.shard_size, len(texts)),
+    )

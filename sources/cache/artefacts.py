@@ -16,6 +16,8 @@ from compvqa.sources.atomic import read_json, write_json
 from compvqa.sources.cache.checksums import checksum_file, checksums_of, first_damaged, is_readable
 from compvqa.sources.cache.hashes import remember
 from compvqa.sources.cache.keys import Digest, digest, entry_folder, formerly
+from compvqa.sources.cache.users import use
+from compvqa.sources.cache.watching import Missing, about_to_build
 from compvqa.sources.errors import Damaged, UserError
 from compvqa.sources.progress import notice
 
@@ -70,6 +72,7 @@ def build_once(
     wait: bool = True,
     is_whole: Check = lambda artefact: True,
     is_current: Check = lambda artefact: False,
+    files: int = 0,
 ) -> Artefact:
     """Return the artefact for `key`, building it unless some process already has.
 
@@ -80,12 +83,15 @@ def build_once(
         wait: if False, raise `Busy` where another process is building it.
         is_whole: checks, once, an artefact that an earlier release wrote without checksums.
         is_current: whether one that an earlier release keyed less strictly holds what `build` would write.
+        files: how many files `build` reads one by one, for an estimate of its time.
     """
     name = digest(key)
     folder = entry_folder(kind, name)
+    use(folder)
     with suppress(Damaged):
         if found := _find(folder, is_whole):
             return replace(found, key=key)
+    about_to_build(Missing(kind, name, files=files))
     with _locked(kind, folder, wait):
         try:
             found = _find(folder, is_whole)
@@ -165,6 +171,7 @@ def _built(
 
 
 def _opened(folder: Path, is_whole: Check) -> Artefact:
+    use(folder)
     manifest = _read_sealed(folder / MANIFEST, required=False)
     check_format(manifest.get("format_version"), FORMAT_VERSION, folder)
     if not manifest.keys() >= {"key", "report"}:
@@ -175,6 +182,14 @@ def _opened(folder: Path, is_whole: Check) -> Artefact:
     ):
         raise Damaged(f"{folder} is damaged: {name} is missing, or does not match its checksum.")
     return artefact
+
+
+def recorded_checksums(folder: Path) -> dict[str, str] | None:
+    """Of an artefact's files; None for one of an earlier release that has not been opened since."""
+    manifest = _read_sealed(folder / MANIFEST, required=False)
+    if "files" not in manifest and checksum_file(folder).exists():
+        manifest = _read_sealed(checksum_file(folder))
+    return manifest.get("files")
 
 
 def _first_checksums(artefact: Artefact, is_whole: Check) -> dict[str, str]:

@@ -24,11 +24,16 @@ from compvqa.sources.questions.answers import count_answers, read_answer_list
 from compvqa.sources.questions.holdout import HoldOut, HoldOutRule, check_singular
 from compvqa.sources.questions.set_aside import split_by_image
 from compvqa.sources.questions.table import QuestionTable
-from compvqa.sources.vision.store import Extract
+from compvqa.sources.vision.store import Extract, Unconverted
 
 
 def open_corpus(
-    settings: CorpusSettings, *, training: bool, answers: list[str] | None = None, extract: Extract | None = None
+    settings: CorpusSettings,
+    *,
+    training: bool,
+    answers: list[str] | None = None,
+    extract: Extract | None = None,
+    images: bool = True,
 ) -> Corpus:
     """Check that every input is there, convert what the cache lacks, and check coverage.
 
@@ -36,6 +41,7 @@ def open_corpus(
         training: whether the training split is needed beside the evaluation splits.
         answers: a checkpoint's answer list, in place of the one that the settings describe.
         extract: how to get features where the root has only photos.
+        images: if False, read only the questions. Such a corpus cannot be trained on or scored.
     """
     settings = with_benchmarks_found(settings)
     splits = list(dict.fromkeys([settings.train] * training + settings.evaluation_splits))
@@ -64,6 +70,10 @@ def open_corpus(
         check_targets(settings.train, tables[settings.train])
     holdout = _checked_holdout(settings, inputs.questions, tables, training)
 
+    if not images:
+        unread = Unconverted([table.image_ids for table in tables.values()])
+        rows = {split: unread.rows_of(table.image_ids) for split, table in tables.items()}
+        return Corpus(settings, inputs.root, inputs.questions, tables, unread, answers, rows, holdout)
     main = {split: table for split, table in tables.items() if not has_own_photos(settings, split)}
     store, store_rows = open_images(settings, inputs, main, extract)
     selection = _selection_rows(benchmarks, tables)

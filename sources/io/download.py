@@ -13,6 +13,7 @@ from filelock import FileLock
 from compvqa.sources.atomic import write_text
 from compvqa.sources.cache import cache_folder, digest
 from compvqa.sources.cache.checksums import checksum_file, intact_files, seal
+from compvqa.sources.cache.users import use
 from compvqa.sources.errors import UserError, first_line
 from compvqa.sources.io.limits import check_expansion
 from compvqa.sources.progress import notice, progress
@@ -98,6 +99,7 @@ def download_path(url: str) -> Path:
 def cached_download(url: str) -> Path:
     """A file from the web, fetched into the cache on first use, and again if it is damaged there."""
     destination = download_path(url)
+    use(destination.parent)
     if not intact_files([destination]):
         destination.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(destination.parent / "lock"):

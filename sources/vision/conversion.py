@@ -7,13 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from compvqa.sources.atomic import read_json, write_json
 from compvqa.sources.cache import MANIFEST, Artefact, build_once, digest
+from compvqa.sources.cache.checksums import checksums_of
 from compvqa.sources.errors import Damaged, UserError
 from compvqa.sources.progress import notice, progress
 
@@ -50,7 +53,16 @@ def build_store_part(
     """
     build, is_current = partial(_convert, source, read, dtype), partial(_was_made_from, files, read)
     key = {**key, "dtype": dtype}
-    return build_once("features", key, build, resumable=True, wait=wait, is_whole=_is_whole, is_current=is_current)
+    checks: dict[str, Any] = {"is_whole": _is_whole, "is_current": is_current}
+    return build_once("features", key, build, resumable=True, wait=wait, files=len(files), **checks)
+
+
+def try_conversion(read: RegionReader, dtype: str, count: int) -> int:
+    """Convert the first images into a temporary folder. Returns the bytes of their features."""
+    with TemporaryDirectory() as folder:
+        _convert("a trial", lambda skip: islice(read(skip), count), dtype, Path(folder))
+        checksums_of(Path(folder))
+        return Path(folder, _FILES[0]).stat().st_size
 
 
 def read_index(folder: Path) -> list[list[str]]:

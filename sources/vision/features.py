@@ -15,7 +15,7 @@ from compvqa.sources.fingerprints import file_hashes, sizes_fingerprint, texts_f
 from compvqa.sources.io.files import find_file, locate
 from compvqa.sources.registry import data_set_class
 from compvqa.sources.settings import Settings, Text
-from compvqa.sources.vision.conversion import build_store_part
+from compvqa.sources.vision.conversion import RegionReader, build_store_part
 from compvqa.sources.vision.feature_files import hdf5_chunks, npz_files, read_gqa_hdf5, read_npz_folder, read_tsv
 from compvqa.sources.vision.store import VisualStore, check_agreement
 
@@ -43,7 +43,8 @@ class FeatureSettings(Settings):
     dtype: Literal["float32", "float16"] = "float32"  # the type in the feature store; `float16` halves its size
     # A folder on the node's own disk, such as `$TMPDIR`, to copy the feature store to first.
     stage_to: Text | None = None
-    on_device: bool = False  # keep the training features in the memory of each GPU
+    # Keep the training features in the memory of each GPU; null does so if they take at most 40% of what is free.
+    on_device: bool | None = None
     from_photos: ExtractorSettings = ExtractorSettings()  # the model that extracts features from photos
 
 
@@ -135,16 +136,22 @@ def _origin(data_set: str, path: Path) -> tuple[str, str]:
     return "unnamed", "unknown"
 
 
+def source_of(path: Path) -> tuple[list[Path], RegionReader]:
+    """The files of one source of features, and their reader."""
+    if path.is_dir():
+        return npz_files(path), partial(read_npz_folder, path)
+    if "_info.json" in path.name:
+        return [path, *hdf5_chunks(path)], partial(read_gqa_hdf5, path)
+    return [path], partial(read_tsv, path)
+
+
 def convert_feature_file(path: Path, dtype: str) -> Artefact:
     if path.suffix in (".h5", ".hdf5"):
         raise UserError(f"Name the info file that goes with {path}, such as gqa_objects_info.json.")
+    files, read = source_of(path)
     if path.is_dir():
-        files = npz_files(path)
         hashes, step = file_hashes(files), len(files) // 32 + 1
         content = texts_fingerprint(f"{file.name}:{each}" for file, each in zip(files, hashes, strict=True))
         name = Digest(content, former=digest([sizes_fingerprint(files), *hashes[::step]]))
-        return build_store_part(path.name, {"files": [name]}, partial(read_npz_folder, path), dtype, files=files)
-    is_hdf5 = "_info.json" in path.name
-    files = [path, *hdf5_chunks(path)] if is_hdf5 else [path]
-    key = {"files": [verified_sha256(file) for file in files]}
-    return build_store_part(path.name, key, partial(read_gqa_hdf5 if is_hdf5 else read_tsv, path), dtype)
+        return build_store_part(path.name, {"files": [name]}, read, dtype, files=files)
+    return build_store_part(path.name, {"files": [verified_sha256(file) for file in files]}, read, dtype)

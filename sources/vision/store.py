@@ -114,6 +114,18 @@ class ExtractedStore(FromPhotos):
         return Digest(digest([self.extractor, self.parts[0].key["dtype"], photos]), of_parts.former, of_parts.proven)
 
 
+class Unconverted(VisualStore):
+    """Stands for images that have not been read, so that the cost of the steps after that can be told."""
+
+    def __init__(self, image_ids: Sequence[np.ndarray]) -> None:
+        self.parts, self.extractor, self.colour_order, self.width = [], "unconverted", "unknown", 0
+        self.image_ids = np.concatenate(image_ids)
+        self._by_id = np.argsort(self.image_ids, kind="stable")
+
+    def fingerprint(self, rows: np.ndarray) -> str:
+        return "pending"
+
+
 def content_numbers(hashes: Iterable[str]) -> np.ndarray:
     return np.array([int(each[:16], 16) for each in hashes], np.uint64)
 

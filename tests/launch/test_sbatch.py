@@ -48,7 +48,7 @@ def test_the_script_follows_the_trainer_settings(cli, slurm, tmp_path):
 
 
 def test_a_job_runs_the_code_as_submitted_and_text_stays_text(cli, slurm, tmp_path):
-    slurm("srun", 'echo "$NOTE" > note; shift 2; exec "$@"')
+    slurm("srun", 'echo "$NOTE" > note; shift 4; exec "$@"')
     plugin = tmp_path / "queued_plugin.py"
     plugin.write_text("from compvqa.callbacks import Sups\nclass Mine(Sups): pass\n")
     odd = "it's 100% $(touch oops); `touch oops`"
@@ -118,7 +118,7 @@ def test_nothing_is_submitted_while_an_input_is_wrong(cli, slurm, toy_copy, tmp_
 
 @pytest.mark.slow
 def test_a_sweep_is_one_array_whose_tasks_train_their_own_run(cli, slurm, tmp_path):
-    slurm("srun", 'shift 2; exec "$@"')
+    slurm("srun", 'shift 4; exec "$@"')
     slurm("squeue", "echo $QUEUED")
     command = ["sweep", "sups_k", *JOB[1:], "seeds=[0]", "only=[baseline,K_q 1,K_q 5]", "run_dir=my sweep"]
     assert cli(*command)[1].startswith("Submitted job 77")

@@ -15,6 +15,7 @@ from compvqa.sources.cache.checksums import checksums_of, first_damaged
 from compvqa.sources.errors import Damaged, some_of
 
 RESULTS = ("metrics.json", "predictions/*", "records/*")
+LOCK, FAILURE = ".lock", "failure.txt"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

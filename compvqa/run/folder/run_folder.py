@@ -15,6 +15,8 @@ from compvqa.config import Experiment, load_experiment
 from compvqa.configuration.keys import RUN_FORMAT_VERSION, binding
 from compvqa.lightning_modules.checkpoint_format import PREVIOUS, SECTION, read_checkpoint
 from compvqa.run.folder.files import (
+    FAILURE,
+    LOCK,
     RESULTS,
     check_results,
     read_config,
@@ -27,7 +29,7 @@ from compvqa.run.provenance import code_hashes, environment
 from compvqa.sources.atomic import read_json, remove_leftovers, write_text
 from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.errors import Damaged, UserError, some_of
-from compvqa.sources.progress import notice
+from compvqa.sources.progress import launcher_rank, notice
 
 _LOCK_PATIENCE_SECONDS = 10  # a killed job's loader workers take a moment to go
 _SET_ASIDE = ("config.yaml", "checkpoints/best.ckpt", *RESULTS)
@@ -115,13 +117,28 @@ class RunFolder:
         """Keep other jobs out. The operating system drops the lock if this one is killed."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=_LOCK_PATIENCE_SECONDS)
+            lock = FileLock(self.path / LOCK).acquire(timeout=_LOCK_PATIENCE_SECONDS)
         except Timeout as error:
             raise UserError(f"Another job is using {self.path}. Wait for it, or choose another run_dir.") from error
         with lock:
             for folder in (self.path, self.checkpoints):
                 remove_leftovers(folder)
             yield
+
+    @contextmanager
+    def noting_failure(self, unless: type[Exception]) -> Iterator[None]:
+        """Keep an error's cause for `compvqa status`, in a folder that exists and holds no finished run."""
+        is_open = launcher_rank() == 0 and not (self.path / "metrics.json").exists()
+        if is_open:
+            (self.path / FAILURE).unlink(missing_ok=True)
+        try:
+            yield
+        except Exception as error:
+            if is_open and self.path.is_dir() and not isinstance(error, unless):
+                kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+                with suppress(OSError):  # the cause may be a full disk
+                    write_text(self.path / FAILURE, f"{kind}{error}\n")
+            raise
 
     def check_settings(self, experiment: Experiment) -> None:
         """Refuse to go on under other settings or other code. Without a checkpoint, nothing binds a run."""
@@ -182,10 +199,12 @@ class RunFolder:
             ]
         recorded = before["data"] if self.has_checkpoint else {}
         started_from = {key: value for key, value in recorded.items() if key.startswith(FILE)}
+        # A run that stopped before its first checkpoint starts again as itself, and leaves no dead twin on W&B.
+        is_same = self.has_checkpoint or (before.get("settings") == binding(experiment.flat()) and not self.finished)
         write_text(self.path / "config.yaml", experiment.to_yaml())
         self.update(
             format_version=RUN_FORMAT_VERSION,
-            id=before["id"] if self.has_checkpoint else uuid.uuid4().hex[:12],
+            id=before["id"] if is_same else uuid.uuid4().hex[:12],
             finished=False,
             **facts,
             settings=binding(experiment.flat()),

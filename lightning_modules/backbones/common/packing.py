@@ -4,18 +4,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from compvqa.datamodules.batches import real_count
+
 
 def worth_packing(mask: Tensor) -> bool:
     """On a GPU, finding the real positions would make the host wait, and cost more than the padding."""
     return mask.device.type == "cpu" and not torch.compiler.is_compiling() and not bool(mask.all())
 
 
-class Layout:
-    """The real positions of a [B, S] batch. Packed states are [N, d], where N is their count or else B * S."""
+def known_count(*masks: Tensor, more: int = 0) -> int | None:
+    """The real positions of these masks together, and `more`, if the host knows them all."""
+    counts = [None] if torch.compiler.is_compiling() else list(map(real_count, masks))
+    return None if None in counts else more + sum(filter(None, counts))
 
-    def __init__(self, mask: Tensor) -> None:
-        self.mask = mask
-        self._real = mask.flatten().nonzero()[:, 0] if worth_packing(mask) else None
+
+class Layout:
+    """The real positions of a [B, S] batch. Packed states are [N, d], where N is their count or else B * S.
+
+    Args:
+        count: the number of real positions, if the host knows it. With it, a GPU packs too, and nothing waits.
+    """
+
+    def __init__(self, mask: Tensor, count: int | None = None) -> None:
+        self.mask, self._real = mask, None
+        if count is not None and count < mask.numel():
+            self._real = mask.flatten().byte().argsort(descending=True, stable=True)[:count]
+        elif worth_packing(mask):
+            self._real = mask.flatten().nonzero()[:, 0]
 
     def pack(self, states: Tensor) -> Tensor:
         flat = states.flatten(0, 1)

@@ -1,0 +1,114 @@
+"""`compvqa cache`: shows, checks, frees and shares prepared data."""
+
+import json
+import time
+from argparse import ArgumentParser, Namespace
+from datetime import date
+from pathlib import Path
+from textwrap import shorten
+
+from compvqa.evaluation.reports.text_tables import text_table
+from compvqa.sources.cache import cache_folder
+from compvqa.sources.cache.entries import Entry, entries
+from compvqa.sources.cache.sharing import export_entries, import_entries
+from compvqa.sources.cache.users import entry_name, used_by_others
+from compvqa.sources.errors import UserError, suggestion
+from compvqa.sources.io.download import readable_size
+from compvqa.sources.progress import progress
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    made = {name: actions.add_parser(name, help=run.__doc__, description=run.__doc__) for name, run in _ACTIONS.items()}
+    for name in ("export", "import"):
+        made[name].add_argument("file", type=Path, metavar="FILE")
+    for name in ("list", "verify", "prune", "export"):
+        text = "kinds such as `translations`, or entries as `list` names them"
+        made[name].add_argument("--only", nargs="+", default=[], metavar="NAME", help=text)
+        made[name].add_argument("--without", nargs="+", default=[], metavar="NAME", help="the same, to leave out")
+    made["list"].add_argument("--json", action="store_true")
+    made["prune"].add_argument("--days", type=float, default=30, help="unused for this long (default 30); 0 for all")
+    made["prune"].add_argument("--yes", action="store_true", help="remove them, and do not only list them")
+
+
+def run(options: Namespace) -> int | None:
+    return _ACTIONS[options.action](options)
+
+
+def _chosen(options: Namespace) -> list[Entry]:
+    every = entries()
+    known = {name for entry in every for name in (entry.kind, entry.name)}
+    if unknown := [name for name in options.only if name not in known]:
+        raise UserError(f"{cache_folder()} has no '{unknown[0]}'. {suggestion(unknown[0], known)}")
+    wanted = [entry for entry in every if not options.only or {entry.kind, entry.name} & set(options.only)]
+    return [entry for entry in wanted if not {entry.kind, entry.name} & set(options.without)]
+
+
+def _table(chosen: list[Entry]) -> str:
+    sizes = [entry.size for entry in chosen]
+    rows = [
+        [entry.name, readable_size(size), str(date.fromtimestamp(entry.last_used)), shorten(entry.about(), 60)]
+        for entry, size in zip(chosen, sizes, strict=True)
+    ]
+    table = text_table([["entry", "size", "last used", ""], *rows], words_last=True) + "\n" if rows else ""
+    return f"{table}{len(rows)} entries, {readable_size(sum(sizes))}, in {cache_folder()}"
+
+
+def _list(options: Namespace) -> int:
+    """show each entry's size and last use"""
+    chosen = _chosen(options)
+    facts = (
+        {"name": each.name, "kind": each.kind, "path": str(each.folder), "bytes": each.size}
+        | {"last_used": each.last_used, "about": each.about()}
+        for each in chosen
+    )
+    print(json.dumps(list(facts)) if options.json else _table(chosen))
+    return 0
+
+
+def _verify(options: Namespace) -> int:
+    """read every file and compare it with its checksum; the status is 1 if any is damaged"""
+    chosen = [entry for entry in _chosen(options) if not entry.is_unfinished]
+    faults = {entry.name: fault for entry in progress(chosen, "verifying") if (fault := entry.fault())}
+    for name, fault in faults.items():
+        print(f"{name} is damaged: {fault}")
+    print(f"{len(chosen) - len(faults)} of {len(chosen)} entries are intact.")
+    if faults:
+        print(f"To have the others built again: compvqa cache prune --days 0 --yes --only {' '.join(faults)}")
+    return int(bool(faults))
+
+
+def _prune(options: Namespace) -> int:
+    """free the entries that have not been used for long, sparing those of running jobs"""
+    old = [entry for entry in _chosen(options) if entry.last_used <= time.time() - options.days * 86400]
+    used = used_by_others()
+    doomed = [entry for entry in old if entry_name(entry.folder) not in used]
+    print(f"Unused for {options.days:g} days:\n{_table(doomed)}")
+    if len(doomed) < len(old):
+        print(f"{len(old) - len(doomed)} more are spared, since running jobs use them.")
+    if options.yes:
+        print(f"Removed {sum(entry.remove() for entry in doomed)} entries.")
+    elif doomed:
+        print("Nothing was removed. Add --yes to remove these.")
+    return 0
+
+
+def _export(options: Namespace) -> int:
+    """write finished entries into one zip file"""
+    if not (chosen := [entry for entry in _chosen(options) if not entry.is_unfinished and entry.files()]):
+        raise UserError(f"{cache_folder()} has nothing to export. COMPVQA_CACHE names the cache.")
+    if options.file.exists():
+        raise UserError(f"{options.file} exists. Name a new file.")
+    export_entries(chosen, options.file)
+    print(f"Wrote {len(chosen)} entries, {readable_size(options.file.stat().st_size)}, to {options.file}")
+    return 0
+
+
+def _import(options: Namespace) -> int:
+    """check an export's hashes, and add what this cache lacks"""
+    added, offered = import_entries(options.file)
+    print(f"Added {added} of its {offered} entries to {cache_folder()}" + "; the rest were there." * (added < offered))
+    return 0
+
+
+_ACTIONS = {"list": _list, "verify": _verify, "prune": _prune, "export": _export, "import": _import}

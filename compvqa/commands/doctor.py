@@ -1,0 +1,187 @@
+"""`compvqa doctor`: checks this machine, and what an experiment needs of it. It builds and downloads nothing."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Literal
+
+import torch
+
+from compvqa.callbacks.control.run_logger import WandbSettings, has_wandb_account, wanted_wandb_mode
+from compvqa.config import Experiment
+from compvqa.costs.downloads import backbone_downloads, download_of, is_here
+from compvqa.costs.remaining import remaining_work, scratch_cache
+from compvqa.gpus import DRIVER_REMEDY, check_gpu, has_bf16
+from compvqa.launch.collective import sum_on_this_node, sum_over_ranks
+from compvqa.launch.sbatch import job_script
+from compvqa.launch.topology import cluster_environment, devices_per_node, is_launched, preparation_device
+from compvqa.preparation import inputs_of
+from compvqa.sources.cache import cache_folder
+from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.io.download import readable_size
+
+_LEAST_DISK, _AMPLE_DISK = 1e9, 100e9
+_TAKE_LOCK = "import fcntl, sys; fcntl.flock(open(sys.argv[1], 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    found: str
+    remedy: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.status != "failed"
+
+
+def examine(experiment: Experiment | None) -> list[Check]:
+    checks = [*_gpus(experiment), _disk("cache disk", cache_folder(), "COMPVQA_CACHE")]
+    checks += [_disk("run disk", experiment.run_dir() if experiment else Path("runs"), "run_dir"), _locks()]
+    checks += [_wandb(experiment.config.wandb if experiment else WandbSettings()), _slurm(experiment)]
+    return checks + ([*_inputs(experiment), *_ranks(experiment)] if experiment else [])
+
+
+def describe(checks: Sequence[Check]) -> str:
+    lines = (
+        f"{each.status:8}{each.name:12}{each.found}" + f"\n{'':20}{each.remedy}" * bool(each.remedy) for each in checks
+    )
+    return "\n".join(lines)
+
+
+def _gpus(experiment: Experiment | None) -> Iterator[Check]:
+    accelerator = experiment.config.trainer.accelerator if experiment else "auto"
+    if accelerator in ("cpu", "mps"):
+        yield Check("GPU", "ok", f"None is needed, since trainer.accelerator is {accelerator}.")
+        return
+    if not torch.cuda.device_count():
+        is_needed = experiment and accelerator != "auto" and not (experiment.config.cluster and not is_launched())
+        remedy = "If this machine has one, see nvidia-smi. On a login node, check a GPU through srun."
+        yield Check("GPU", "failed" if is_needed else "warning", "torch sees none.", remedy)
+    for device in (f"cuda:{index}" for index in range(torch.cuda.device_count())):
+        try:
+            check_gpu(device)
+        except UserError as error:
+            yield Check("GPU", "failed", str(error).removesuffix(DRIVER_REMEDY).strip(), DRIVER_REMEDY)
+            continue
+        card = torch.cuda.get_device_properties(device)
+        yield Check("GPU", "ok", f"{device} computes: {card.name}, {readable_size(card.total_memory)}.")
+        if has_bf16(device):
+            yield Check("bf16", "ok", f"{device} has it, and TF32.")
+        else:
+            yield Check(
+                "bf16", "warning", f"{device} has none, so runs use float32.", "Try trainer.precision=16-mixed."
+            )
+
+
+def _disk(name: str, folder: Path, setting: str) -> Check:
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    remedy = f"Free some, as with `compvqa cache prune`, or choose another place with {setting}."
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        return Check(name, "failed", f"{folder} cannot be written.", f"Choose another place with {setting}.")
+    found = f"{readable_size(free := shutil.disk_usage(existing).free)} is free at {existing}."
+    if free >= _AMPLE_DISK:
+        return Check(name, "ok", found)
+    return Check(name, "failed" if free < _LEAST_DISK else "warning", f"{found} A full data set may need more.", remedy)
+
+
+def _locks() -> Check:
+    """Some file systems refuse locks, and others grant them to everyone."""
+    remedy = "Put COMPVQA_CACHE on a file system with flock. On Lustre, that is the `flock` mount option."
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile(dir=cache_folder(), prefix=".") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            second = subprocess.run(
+                [sys.executable, "-S", "-c", _TAKE_LOCK, file.name], capture_output=True, check=False
+            )
+    except OSError as error:
+        return Check("file locks", "failed", f"No file can be locked in {cache_folder()} ({error.strerror}).", remedy)
+    if b"BlockingIOError" not in second.stderr:
+        return Check("file locks", "failed", "A lock in the cache did not keep a second process out.", remedy)
+    return Check("file locks", "ok", "A lock in the cache keeps a second process of this node out.")
+
+
+def _wandb(settings: WandbSettings) -> Check:
+    if (mode := wanted_wandb_mode(settings)) != "online":
+        return Check("W&B", "ok", f"Its mode is {mode}.")
+    if has_wandb_account():
+        return Check("W&B", "ok", "There is a login. The server was not asked.")
+    status: Literal["failed", "warning"] = "failed" if settings.mode == "online" else "warning"
+    return Check("W&B", status, "There is no login, so runs would log offline.", "Run `wandb login`.")
+
+
+def _slurm(experiment: Experiment | None) -> Check:
+    is_needed = experiment is not None and experiment.config.cluster is not None
+    if not shutil.which("sbatch"):
+        if is_needed:
+            return Check("SLURM", "failed", "There is no sbatch here.", "Submit from a login node, or add --here.")
+        return Check("SLURM", "ok", "There is none here, and none is needed.")
+    remedy = "Check the settings under `cluster` against `sinfo`."
+    try:
+        script = job_script(experiment, experiment.run_dir().absolute()) if experiment and is_needed else None
+        command = ["sbatch", "--test-only"] if script else ["sinfo", "--summarize"]
+        done = subprocess.run(command, input=script, capture_output=True, text=True, check=False, timeout=10)
+        fault = done.stderr.strip() * bool(done.returncode)
+    except (UserError, OSError, subprocess.TimeoutExpired) as error:
+        fault = first_line(error)
+    if fault:
+        return Check("SLURM", "failed" if is_needed else "warning", " ".join(fault.split())[:300], remedy)
+    return Check("SLURM", "ok", "It would accept the job." if is_needed else "It answers.")
+
+
+def _inputs(experiment: Experiment) -> Iterator[Check]:
+    """The data's files, and the models of the backbone and of the steps that are not done."""
+    models: list[str] = []
+    with scratch_cache():
+        try:
+            models = [name for cost in remaining_work(experiment).costs for name in cost.models]
+            yield Check("data", "ok", f"{inputs_of(experiment).root} has the files that it needs.")
+        except UserError as error:
+            remedy = "Put that right, and run this again, which then checks the mining models too."
+            yield Check("data", "failed", " ".join(str(error).split()), remedy)
+        root, own = inputs_of(experiment).root, backbone_downloads(experiment)
+        absent = {
+            each.name: each for each in (*own, *(download_of(name) for name in models if not is_here(name, root)))
+        }
+    for name, download in absent.items():
+        if download.fault:
+            remedy = "Check its name, or run `compvqa prepare --download-only` where there is a network."
+            yield Check("models", "failed", f"{name} is not here, and cannot be had ({download.fault}).", remedy)
+        else:
+            size = f" ({readable_size(download.size)})" if download.size else ""
+            yield Check("models", "warning", f"{name} is not here yet{size}.", "`compvqa prepare` fetches it.")
+    if not absent:
+        yield Check("models", "ok", "All that are still needed are here.")
+
+
+def _ranks(experiment: Experiment) -> Iterator[Check]:
+    trainer = experiment.config.trainer
+    ranks, device = devices_per_node(trainer) * trainer.num_nodes, preparation_device(trainer)
+    if ranks == 1 and not is_launched():
+        return
+    if not is_launched() and (experiment.config.cluster or trainer.num_nodes > 1):
+        yield Check("ranks", "warning", "They cannot be tried from here.", "Run this under srun or torchrun.")
+        return
+    try:
+        environment = cluster_environment(trainer)
+        if is_launched():
+            os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
+            sum_over_ranks(device, environment.global_rank(), ranks)
+        else:
+            indices = trainer.devices if isinstance(trainer.devices, list) else range(ranks)
+            sum_on_this_node(["cpu" if device == "cpu" else f"cuda:{index}" for index in indices])
+    except (UserError, RuntimeError, subprocess.TimeoutExpired) as error:
+        remedy = "NCCL_DEBUG=INFO shows the network that they try, and NCCL_SOCKET_IFNAME chooses one."
+        yield Check(
+            "ranks", "failed", first_line(error), "Change the settings." if isinstance(error, UserError) else remedy
+        )
+    else:
+        yield Check("ranks", "ok", f"{ranks} ranks summed a number together.")

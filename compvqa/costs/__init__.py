@@ -1,0 +1,1 @@
+"""Tells what preparation will cost before it begins."""

@@ -1,0 +1,109 @@
+"""Finds the work that an experiment's preparation has left, by walking through it with long builds forbidden."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import numpy as np
+
+from compvqa.config import Experiment
+from compvqa.mining import Mine
+from compvqa.preparation import finished_corpus, inputs_of, mining_device, photo_extractor
+from compvqa.run.image_input import image_input
+from compvqa.sources.cache import Artefact, Busy, cache_folder
+from compvqa.sources.cache.entries import entries
+from compvqa.sources.cache.users import USERS
+from compvqa.sources.cache.watching import Missing, before_building
+from compvqa.sources.corpus import Corpus, open_corpus
+from compvqa.sources.cost import Cost
+from compvqa.sources.vision.conversion import try_conversion
+from compvqa.sources.vision.features import source_of
+
+# Nothing can be counted or timed without these, and they take minutes at most.
+PRELIMINARY = ("toy", "questions", "hub_tables", "embedded_photos", "redrawn_photos", "translators", "spacy")
+
+
+class Forbidden(Busy):
+    """As `Busy`, so that a job of several parts goes on to ask for each."""
+
+
+@dataclass
+class Remaining:
+    costs: list[Cost] = field(default_factory=list)
+    steps: list[str] = field(default_factory=list)  # the mining steps that are not done
+    untold: list[str] = field(default_factory=list)  # those of them that cannot tell their costs
+
+
+def remaining_work(experiment: Experiment) -> Remaining:
+    """Every file that the steps need is checked on the way."""
+    corpus, remaining = _corpus(experiment)
+    mined: dict[str, Artefact] = {}
+    for name, step in experiment.mining.items():
+        step.check(corpus)
+        mine = Mine(corpus, dict(mined), mining_device(experiment))
+        with _forbidding() as missing:
+            if mined.keys() >= set(step.needs()):
+                mined[name] = step.build(mine)
+        if name not in mined:
+            costs = step.costs(mine, missing[0] if missing else None)
+            remaining.steps.append(name)
+            remaining.untold += [name] * (costs is None)
+            remaining.costs += [Cost(f"mining {name}", len(corpus.train), "questions")] if costs is None else costs
+    remaining.costs = [cost for cost in remaining.costs if cost.items]
+    return remaining
+
+
+@contextmanager
+def _forbidding() -> Iterator[list[Missing]]:
+    missing: list[Missing] = []
+
+    def forbid(entry: Missing) -> None:
+        if entry.kind not in PRELIMINARY:
+            missing.append(entry)
+            raise Forbidden
+
+    with suppress(Forbidden), before_building(forbid):
+        yield missing
+
+
+def _corpus(experiment: Experiment) -> tuple[Corpus, Remaining]:
+    config, files = experiment.config, inputs_of(experiment).features
+    converted = {entry.about() for entry in entries() if entry.kind == "features"} if files else set()
+    unread = [path for path in files if path.name not in converted]  # known without hashing tens of gigabytes
+    with _forbidding() as missing:
+        if not unread:
+            return finished_corpus(experiment), Remaining()
+    trains = config.trainer.trains
+    corpus = open_corpus(config.data, training=trains, answers=[], extract=photo_extractor(experiment), images=False)
+    images = len(np.unique(corpus.store.image_ids))
+    if files:
+        sizes = {path: sum(file.stat().st_size for file in source_of(path)[0]) for path in files}
+        shares = {path: sizes[path] / max(1, sum(sizes.values())) for path in unread or files}
+        dtype = config.data.features.dtype
+        return corpus, Remaining([_conversion(path, round(images * share), dtype) for path, share in shares.items()])
+    split = next(iter(corpus.tables))
+    photos = corpus.photos(split).paths(corpus.tables[split].image_ids.tolist(), f"the {split} questions")
+    left = sum(entry.files for entry in set(missing)) or round(images * missing[0].share)
+    return corpus, Remaining([image_input(experiment).cost(photos, left)])
+
+
+def _conversion(path: Path, images: int, dtype: str) -> Cost:
+    run = partial(try_conversion, source_of(path)[1], dtype)
+    return Cost(f"converting {path.name}", images, "images", lambda: run, most_in_trial=128)
+
+
+@contextmanager
+def scratch_cache() -> Iterator[None]:
+    """A cache that has all that the real one has, and forgets what is added."""
+    real = cache_folder()
+    with TemporaryDirectory() as folder, patch.dict(os.environ, COMPVQA_CACHE=folder):
+        for path in real.glob("*/*"):
+            if path.suffix not in (".lock", ".partial") and path.parent.name != USERS:
+                Path(folder, path.parent.name).mkdir(exist_ok=True)
+                Path(folder, path.parent.name, path.name).symlink_to(path)
+        yield

@@ -1,0 +1,51 @@
+"""What a step of preparation will cost, and the short trial that tells."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+Run = Callable[
+    [int], int
+]  # does the work for this many items, keeps nothing, and returns the bytes that it would store
+Item = TypeVar("Item")
+_TRIAL_SECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Work that the cache lacks."""
+
+    step: str  # what is done, such as `translating`
+    items: int  # how many items are left
+    unit: str  # what they are, such as `questions`
+    trial: Callable[[], Run] | None = None  # loads what the work needs; None if its time cannot be told
+    models: tuple[str, ...] = ()  # the hub repositories, folders or files that the trial loads
+    shards: int = 1  # how many processes can share it
+    shorter: str = ""  # a sentence on how to shorten it
+    most_in_trial: int = 512  # the most items that a trial can be given
+
+    def __str__(self) -> str:
+        return f"{self.step}: {self.items:,} {self.unit}"
+
+    def measure(self, enough: float = 0) -> tuple[float, int]:
+        """Its seconds and bytes, from ever larger trials. One that promises less than `enough` seconds is the last."""
+        assert self.trial is not None
+        start = time.perf_counter()
+        run = self.trial()
+        run(1)  # a model's first call is slow
+        fixed, most = time.perf_counter() - start, max(1, min(self.items, self.most_in_trial))
+        count = min(2, most)
+        while True:
+            start = time.perf_counter()
+            size = run(count)
+            taken = time.perf_counter() - start
+            seconds = fixed + taken * self.items / count
+            if seconds < enough or taken > _TRIAL_SECONDS or count == most:
+                return seconds, size * self.items // count
+            count = min(4 * count, most)
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """That many of them, evenly spaced, so that a trial is typical."""
+    return [items[place * len(items) // count] for place in range(count)]
