@@ -4,16 +4,17 @@ INSTALLED := .venv/.installed
 TYPED := build/typed
 PACKAGES := callbacks datamodules evaluation experiments lightning_modules mining sources
 
-.PHONY: help setup demo data exp sweep test test-all typed lint bench docs
+.PHONY: help setup demo data exp sweep test test-all typed lint bench gpu-check docs
 
 help:
 	@echo 'make demo                          train and compare three small models on the toy world'
 	@echo 'make data NAME=gqa                 download a data set'
 	@echo 'make exp NAME=... ARGS="k=v ..."   train an experiment, or resume it'
 	@echo 'make sweep NAME=... ARGS="k=v"     train an ablation over seeds, and compare it'
-	@echo 'make test                          all tests but the slowest multi-process ones'
+	@echo 'make test                          all tests but the slowest'
 	@echo 'make test-all                      all tests'
 	@echo 'make lint, make bench              ruff and mypy; benchmarks'
+	@echo 'make gpu-check                     try every backbone and regulariser on the GPU'
 	@echo 'make docs                          write docs/reference/ from the code'
 	@echo 'make setup                         only create .venv and install'
 
@@ -37,7 +38,9 @@ exp: setup
 sweep: setup
 	$(BIN)/compvqa sweep $(or $(NAME),$(error Name a sweep: make sweep NAME=sups_ablation)) $(ARGS)
 
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# glibc is told to keep freed memory, since fresh pages are slow on virtual machines.
+PYTEST := OMP_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=33554432 \
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test: setup
 	$(PYTEST) -m 'not slow' $(ARGS)
@@ -57,6 +60,9 @@ lint: setup typed
 
 bench: setup
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+gpu-check: setup
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 docs: setup
 	$(BIN)/python docs/reference/generate.py

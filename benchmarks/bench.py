@@ -13,8 +13,10 @@ from compvqa.sources.atomic import read_json, write_json
 GROUPS = {
     "lxmert_steps": "lxmert_steps",
     "base_steps": "base_steps",
+    "conversion": "data",
     "first_batch": "data",
-    "vqa_scoring": "data",
+    "sups_batches": "data",
+    "vqa_scoring": "scoring",
     "ccc_mining": "offline",
     "back_translation": "offline",
     "blip_answers": "hub_models",
@@ -26,11 +28,11 @@ GROUPS = {
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=GROUPS, help="keep the other cases' earlier results")
-    parser.add_argument("--compile", action="store_true", help="run our steps through torch.compile")
+    parser.add_argument("--compile", action="store_true", help="run both sides' steps through torch.compile")
     parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
-    choose_kernels("cuda" if on_gpu else "cpu")
+    choose_kernels("cuda" if on_gpu else "cpu", tf32=True)
     machine = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     results = read_json(options.out) if options.only and options.out.exists() else {}
     for name in options.only or GROUPS:

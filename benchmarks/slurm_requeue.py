@@ -1,5 +1,7 @@
 """Starts a private two-node SLURM on loopback, and checks that a requeued run equals an uninterrupted one.
 
+The first run also waits for an array that prepares its data.
+
 Needs root and Debian's slurm-wlm and munge. Usage: python benchmarks/slurm_requeue.py
 """
 
@@ -35,6 +37,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 ReturnToService=2
+WaitTime=1
 SlurmdParameters=config_overrides
 NodeName=first NodeAddr=127.0.0.1 NodeHostname={host} Port={ports[1]} CPUs=1
 NodeName=second NodeAddr=127.0.0.1 NodeHostname={host} Port={ports[2]} CPUs=1
@@ -45,7 +48,7 @@ _EXPERIMENT = [
     "preset=toy",
     "cluster=slurm_cpu",
     "trainer.num_nodes=2",
-    "data.toy.train_images=1000",
+    "data.toy.train_images=1100",  # two shards of image vectors, so that an array prepares them
     "trainer.max_epochs=3",
     "backbone.dropout=0.1",
     "data.num_workers=1",
@@ -55,8 +58,18 @@ _EXPERIMENT = [
 ]
 
 
-def output_of(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
+# A site that exports nothing, and a submission from inside an interactive job.
+_AWKWARD = {
+    "SBATCH_EXPORT": "NONE",
+    "SLURM_CPU_BIND": "quiet,mask_cpu:0xF000",
+    "SLURM_MEM_PER_CPU": "1",
+    "SLURM_MEM_PER_NODE": "1",
+}
+
+
+def output_of(*command: object, **variables: str) -> str:
+    words, environment = list(map(str, command)), os.environ | variables
+    return subprocess.run(words, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def wait_until(condition: Callable[[], object], what: str, seconds: int = 600) -> None:
@@ -108,8 +121,13 @@ def private_slurm(folder: Path) -> Iterator[None]:
 
 def train(run: Path, interrupt: bool) -> int:
     """Submit, wait for the end, and return how often the job was restarted."""
-    message = output_of(sys.executable, "-m", "compvqa", "train", *_EXPERIMENT, f"run_dir={run}")
-    print(message, end="", flush=True)
+    compvqa, settings = (sys.executable, "-P", "-m", "compvqa"), (*_EXPERIMENT, f"run_dir={run}")
+    if interrupt:
+        print(output_of(*compvqa, "doctor", *settings), end="")
+    message = output_of(*compvqa, "train", *settings, **_AWKWARD)
+    print(message, output_of(*compvqa, "status", run), sep="", end="", flush=True)
+    if ("waits for an array" in message) != interrupt:
+        raise SystemExit("Only the first run has data to prepare, and it should wait for an array.")
     job = re.findall(r"job (\d+)", message)[0]
 
     def state(field: str) -> str:
@@ -123,6 +141,7 @@ def train(run: Path, interrupt: bool) -> int:
         time.sleep(2)
         output_of("scancel", "--signal=USR1", job)  # what SLURM sends before the time limit
         wait_until(lambda: state("JobState") == "PENDING" or ended(), "the requeue")
+        print(output_of(*compvqa, "status", run), end="", flush=True)
         output_of("scontrol", "update", f"JobId={job}", "StartTime=now+5")  # SLURM would wait two minutes
     wait_until(ended, "the job")
     log = "".join(path.read_text() for path in run.glob("jobs/*/slurm-*.log"))

@@ -24,6 +24,7 @@ class Cost:
     shards: int = 1  # how many processes can share it
     shorter: str = ""  # a sentence on how to shorten it
     most_in_trial: int = 512  # the most items that a trial can be given
+    is_light: bool = False  # it loads no model, and a few thousand items take it moments
 
     def __str__(self) -> str:
         return f"{self.step}: {self.items:,} {self.unit}"

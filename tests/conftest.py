@@ -7,24 +7,15 @@ import pytest
 from speedups import speed_up
 
 # Workers take whole files in order, so these go first and the short ones even out the end.
-LONGEST = [
-    "test_resume",
-    "test_ranks",
-    "test_sweeps",
-    "test_reports",
-    "test_sbatch",
-    "test_fast_paths",
-    "test_own_tables",
-    "test_contract",
-    "test_package",
-    "test_references",
-    "test_run_rules",
-    "test_loading",
-]
+LONGEST = """
+    test_examples test_ranks test_resume test_damage test_stock_trainer test_sweeps test_hub test_contract
+    test_trained_models test_sbatch test_references test_folders test_fast_paths test_photo_folders test_reports
+    test_own_tables test_package test_run_rules test_loading
+"""
 
 
 def pytest_collection_modifyitems(items):
-    places = {name: place for place, name in enumerate(LONGEST)}
+    places = {name: place for place, name in enumerate(LONGEST.split())}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 

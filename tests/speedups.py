@@ -32,7 +32,25 @@ def read_shipped_yaml_once(patch):
     patch.setattr(published, "read_published", remembered(published.read_published))
 
 
+def read_each_runs_config_once(patch):
+    """A command opens its run's config.yaml several times. The file's bytes are in the key, so damage is still seen."""
+    config, folder = map(import_module, ("compvqa.config", "compvqa.run.folder.run_folder"))
+    compose, read_config = config.compose, folder.read_config
+    composed = remembered(lambda content, path, overrides: compose(path, overrides), lambda content, *_: content)
+    checked = remembered(lambda content, path, manifest: read_config(path, manifest), lambda content, *_: content)
+
+    def content_of(path):
+        is_whole = path.name == "config.yaml" and path.is_file() and b"parts:" not in (content := path.read_bytes())
+        return is_whole and content
+
+    patch.setattr(config, "compose", lambda path, overrides: composed(content_of(path), path, overrides))
+    patch.setattr(
+        folder, "read_config", lambda path, manifest: checked(content_of(path / "config.yaml"), path, manifest)
+    )
+
+
 def speed_up(patch):
+    read_each_runs_config_once(patch)
     read_shipped_yaml_once(patch)
     patch.setattr(os, "fsync", lambda descriptor: None)  # only a power cut would tell
     gc.freeze()  # or each full collection walks all that torch and lightning have imported

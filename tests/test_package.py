@@ -59,6 +59,7 @@ def test_light_commands_do_not_import_torch(tmp_path):
     assert lines[-1] == "False"
 
 
+@pytest.mark.slow
 def test_a_wheel_claims_one_name_and_runs_beside_a_users_callbacks(tmp_path):
     source, site, work = (tmp_path / name for name in ("source", "site", "work"))
     for folder in ("compvqa", *SUBPACKAGES):

@@ -8,7 +8,6 @@ from torch import Tensor
 from cases.plain_base import plain_base_loss
 from cases.stepping import (
     DEVICE,
-    RATE,
     ROUNDS,
     ROWS,
     VQA,
@@ -17,10 +16,9 @@ from cases.stepping import (
     WORDS,
     assert_same_loss,
     batch_of,
-    our_steps,
     regions,
     samples,
-    step,
+    steps_of,
     tokens,
 )
 from cases.timing import Results, interleaved, result
@@ -34,9 +32,9 @@ from compvqa.lightning_modules import Blueprint, VqaModule
 ANSWERS = 3129
 
 
-def full_size() -> VqaModule:
+def full_size(*overrides: str) -> VqaModule:
     torch.manual_seed(0)
-    experiment = load_experiment("vqa2_base_skills_concepts", ["regularisers.mlm={}"])
+    experiment = load_experiment("vqa2_base_skills_concepts", ["regularisers.mlm={}", *overrides])
     vocabulary = word_level_definition(f"w{number}" for number in range(WORDS))
     blueprint = Blueprint(answers=list(map(str, range(ANSWERS))), feature_width=WIDTH, tokeniser=vocabulary)
     backbone = experiment.backbone_class(experiment.backbone_settings, blueprint)
@@ -50,20 +48,21 @@ def our_loss(module: VqaModule, batch: Batch) -> Tensor:
     return module.training_step(batch)["loss"]
 
 
-def base_steps(compiled: bool) -> Results:
-    module, own = full_size(), samples(ROWS, ANSWERS, VQA)
+def base_steps(compiled: bool, *overrides: str) -> Results:
+    module, own = full_size(*overrides), samples(ROWS, ANSWERS, VQA)
     plain, places, masked = copy.deepcopy(module), torch.randint(3, (2, ROWS)), own.questions
     drawn = {
         "grounding": GroundingBatch(tokens(4 * ROWS, VQA), regions(4 * ROWS, True), *places),
         "skill": samples(4 * ROWS, 1, VQA),
     }
     full = batch_of(own, **drawn)
-    ours, theirs = our_steps(module, our_loss), torch.optim.AdamW(plain.parameters(), RATE)
+    ours = steps_of(module, our_loss)
+    theirs = steps_of(plain, torch.compile(plain_base_loss, dynamic=True, disable=not compiled))
     assert_same_loss(full, (module, our_loss), (plain, plain_base_loss))
     if compiled:
         module.backbone.compile_passes()
     drawn["mlm"] = MaskedBatch(masked, own.images, masked.ids, masked.mask)
-    contenders = {"ours": ours(full), "baseline": step(lambda: plain_base_loss(plain, full), theirs)}
+    contenders = {"ours": ours(full), "baseline": theirs(full)}
     contenders |= {"task": ours(batch_of(own))} | {name: ours(batch_of(None, **{name: drawn[name]})) for name in drawn}
     seconds = interleaved(contenders, ROUNDS, WARM_UP)
     costs = {name: seconds[name] / seconds["task"] for name in drawn}

@@ -1,82 +1,128 @@
-"""Reading and scoring."""
+"""Converting, opening and loading region features. Both sides' files are in the page cache."""
 
 import json
 import os
+import pickle
+import shutil
 from base64 import b64decode
-from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
-from cases.generated import write_gqa_root, zipf
+from cases.generated import write_gqa_root
 from cases.timing import Results, interleaved, result
+from compvqa.config import load_experiment
 from compvqa.datamodules import DataSettings, Loader, StepPlan, Tokeniser
 from compvqa.datamodules.tokeniser import word_level_definition
-from compvqa.evaluation.metrics.vqa import comparable, score_vqa
-from compvqa.sources.corpus import open_corpus
-from compvqa.sources.questions import vqa_text
-from compvqa.sources.questions.question import Question
+from compvqa.datamodules.vqa_datamodule import PlannedBatches, start_worker
+from compvqa.preparation import mine, plan_training
+from compvqa.sources.corpus import Corpus, open_corpus
+from compvqa.sources.vision.features import convert_feature_file
 
-IMAGES, QUESTIONS_PER_IMAGE, VAL_QUESTIONS = 10_000, 13, 214_000
+IMAGES, QUESTIONS_PER_IMAGE, ROWS, SUPPORTS, BATCHES = 10_000, 13, 32, 10, 60
+TOKENISER = Tokeniser(word_level_definition(["is the"]), 20)
+
+
+@cache
+def _folder() -> TemporaryDirectory:
+    folder = TemporaryDirectory()
+    write_gqa_root(Path(folder.name), IMAGES * QUESTIONS_PER_IMAGE, IMAGES)
+    return folder
+
+
+def _root() -> Path:
+    os.environ["COMPVQA_CACHE"] = f"{_folder().name}/cache"
+    return Path(_folder().name)
+
+
+def _corpus() -> Corpus:
+    return open_corpus(DataSettings(name="gqa", root=str(_root())), training=True)
+
+
+def _convert_plainly(root: Path) -> None:
+    features = np.lib.format.open_memmap(root / "features.npy", "w+", np.float32, (IMAGES, 36, 2048))
+    boxes, rows = np.empty((IMAGES, 36, 4), np.float32), {}
+    with (root / "vg_gqa_obj36.tsv").open("rb") as file:
+        for row, line in enumerate(file):
+            cells = line.split(b"\t")
+            rows[cells[0].decode()] = row
+            boxes[row], features[row] = (np.frombuffer(b64decode(cell), "f4").reshape(36, -1) for cell in cells[4:])
+    features.flush()
+    np.save(root / "boxes.npy", boxes)
+    (root / "rows.json").write_text(json.dumps(rows))
+
+
+def _plain_files() -> Path:
+    """The features as `.npy`, and of the questions only what training reads."""
+    if not ((root := _root()) / "features.npy").exists():
+        _convert_plainly(root)
+    rows, records = (json.loads((root / name).read_bytes()) for name in ("rows.json", "train_balanced_questions.json"))
+    answers = {answer: place for place, answer in enumerate({each["answer"] for each in records.values()})}
+    questions = [(each["question"], rows[each["imageId"]], answers[each["answer"]]) for each in records.values()]
+    (root / "questions.pickle").write_bytes(pickle.dumps(questions))
+    return root
+
+
+def conversion() -> Results:
+    root = _root()
+
+    def ours() -> None:
+        shutil.rmtree(root / "cache", ignore_errors=True)
+        convert_feature_file(root / "vg_gqa_obj36.tsv", "float32")
+
+    return {"conversion": result(**interleaved({"ours": ours, "baseline": lambda: _convert_plainly(root)}, 3))}
 
 
 def first_batch() -> Results:
-    """From a prepared cache to tensors, with every check of the inputs. Both sides' files are in the page cache."""
-    tokeniser = Tokeniser(word_level_definition(["is the"]), 20)
-    with TemporaryDirectory() as folder, patch.dict(os.environ, COMPVQA_CACHE=f"{folder}/cache"):
-        root = Path(folder, "gqa")
-        write_gqa_root(root, IMAGES * QUESTIONS_PER_IMAGE, IMAGES)
+    """From converted files to tensors. Ours also checks every input."""
+    root = _plain_files()
 
-        def ours() -> object:
-            corpus = open_corpus(DataSettings(name="gqa", root=str(root)), training=True)
-            return Loader(corpus, "train", tokeniser).samples(StepPlan(0, corpus.labelled_rows, 32).step(0).rows, True)
+    def ours() -> object:
+        corpus = _corpus()
+        return Loader(corpus, "train", TOKENISER).samples(StepPlan(0, corpus.labelled_rows, ROWS).step(0).rows, True)
 
-        def baseline() -> object:
-            questions = list(json.loads((root / "train_balanced_questions.json").read_bytes()).values())[:32]
-            with (root / "vg_gqa_obj36.tsv").open("rb") as file:
-                rows = (line.split(b"\t") for line in file)
-                images = {row[0].decode(): [np.frombuffer(b64decode(cell), "f4") for cell in row[4:]] for row in rows}
-            features = torch.tensor(np.stack([images[question["imageId"]][1] for question in questions]))
-            return tokeniser([question["question"] for question in questions]), features
+    def baseline() -> object:
+        questions = pickle.loads((root / "questions.pickle").read_bytes())
+        texts, images, _ = zip(*(questions[row] for row in np.random.permutation(len(questions))[:ROWS]), strict=True)
+        arrays = (np.load(root / name, mmap_mode="r") for name in ("features.npy", "boxes.npy"))
+        return TOKENISER(texts), [torch.from_numpy(array[list(images)]) for array in arrays]
 
-        ours()
-        return {"first_batch": result(**interleaved({"ours": ours, "baseline": baseline}, 3))}
+    return {"first_batch": result(**interleaved({"ours": ours, "baseline": baseline}, 5, warm_up=1))}
 
 
-def vqa_scoring() -> Results:
-    """Ten answers each, from 160,000 strings; most agree, as annotators do. Both sides normalise always."""
-    rng = np.random.default_rng(0)
-    strings = np.array(
-        [f"{('', 'a ', 'Two ', 'dark-')[number % 4]}answer{number}" for number in range(160_000)], object
-    )
-    drawn = zipf(rng, len(strings), (VAL_QUESTIONS, 11), 1.1)
-    answers = strings[np.where(rng.random(drawn.shape) < 0.7, drawn[:, :1], drawn)].tolist()
-    kinds = {"answer_type": "other", "question_type": "what"}
-    questions = [
-        Question(id=str(row), image_id="0", text="?", main_answer=each[1], answers=each[1:], **kinds)
-        for row, each in enumerate(answers)
-    ]
-    predictions, scores = {str(row): each[0] for row, each in enumerate(answers)}, {}
+def sups_batches() -> Results:
+    """One worker delivers batches with ten image supports each, and the trainer reads every page of them once."""
+    root, corpus = _plain_files(), _corpus()
+    cheap = ["regularisers.sups.modality=image", "mining.image_supports.encoder.library=mean_features"]
+    experiment = load_experiment("gqa_lxmert_sups", [f"data.root={root}", *cheap])
+    prepared = mine(experiment, corpus)
+    schedule, supports = plan_training(experiment, prepared, None), prepared.mined["image_supports"].array("supports")
+    batches = PlannedBatches(schedule, Loader(corpus, "train", TOKENISER), range(BATCHES))
+    questions, rng = pickle.loads((root / "questions.pickle").read_bytes()), np.random.default_rng(0)
+    features, boxes = (np.load(root / name, mmap_mode="r") for name in ("features.npy", "boxes.npy"))
+
+    def collate(rows: list[tuple[str, int, int]]) -> tuple[object, ...]:
+        texts, images, _ = zip(*rows, strict=True)
+        wanted = np.concatenate([images, rng.permuted(supports[list(images)], axis=1)[:, :SUPPORTS].ravel()])
+        return torch.from_numpy(features[wanted]), torch.from_numpy(boxes[wanted]), TOKENISER(texts)
+
+    def read(tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            tensor.flatten()[::1024].sum()
 
     def ours() -> None:
-        for function in (comparable, vqa_text.normalised, vqa_text.without_punctuation):
-            function.cache_clear()
-        scores["ours"] = score_vqa(questions, predictions, rule="normalized")["accuracy"]
+        for batch in DataLoader(batches, None, num_workers=1, worker_init_fn=start_worker):
+            read([batch.samples.images.features, batch.drawn["sups"]["image"].others.features])
 
     def baseline() -> None:
-        normalised, by_type = vqa_text.normalised.__wrapped__, defaultdict(list)
-        with patch.object(vqa_text, "without_punctuation", vqa_text.without_punctuation.__wrapped__):
-            for question in questions:
-                guess = normalised(vqa_text.trimmed(predictions[question.id]))
-                truth = [normalised(vqa_text.trimmed(answer)) for answer in question.answers]
-                score = vqa_text.leave_one_out_score(truth.count(guess), len(truth))
-                for key in (None, question.answer_type, question.question_type):
-                    by_type[key].append(score)
-        scores["baseline"] = 100 * np.mean(by_type[None])
+        loader = DataLoader(questions, ROWS, shuffle=True, num_workers=1, collate_fn=collate)
+        read(batch[0] for batch in islice(loader, BATCHES))
 
     seconds = interleaved({"ours": ours, "baseline": baseline}, 3)
-    np.testing.assert_allclose(scores["ours"], scores["baseline"])
-    return {"vqa_scoring": result(**seconds)}
+    return {"sups_batches": result(**{name: taken / BATCHES for name, taken in seconds.items()})}

@@ -10,17 +10,15 @@ from cases.plain_lxmert import plain_lxmert_loss, plain_sups_loss
 from cases.stepping import (
     DEVICE,
     GQA,
-    RATE,
     ROUNDS,
     ROWS,
     WARM_UP,
     WIDTH,
     assert_same_loss,
     batch_of,
-    our_steps,
     regions,
     samples,
-    step,
+    steps_of,
     tokens,
 )
 from cases.timing import Results, interleaved, result
@@ -56,6 +54,10 @@ def our_loss(model: LxmertPasses, batch: Batch) -> Tensor:
     return total_loss(terms)
 
 
+def plain_loss(model: Any, batch: Batch) -> Tensor:
+    return (plain_sups_loss if batch.drawn else plain_lxmert_loss)(model, batch)
+
+
 def lxmert_steps(compiled: bool, **size: Any) -> Results:
     """`size` holds fields of `LxmertConfig`, whose defaults are the full model."""
     torch.manual_seed(0)
@@ -71,12 +73,13 @@ def lxmert_steps(compiled: bool, **size: Any) -> Results:
     if compiled:
         model.compile_passes()
 
-    ours, theirs = our_steps(model, our_loss), torch.optim.AdamW(plain.parameters(), RATE)
-    contenders = {"ours": ours(task), "baseline": step(lambda: plain_lxmert_loss(plain, task), theirs)}
+    ours = steps_of(model, our_loss)
+    theirs = steps_of(plain, torch.compile(plain_loss, dynamic=True, disable=not compiled))
+    contenders = {"ours": ours(task), "baseline": theirs(task)}
     single = interleaved(contenders, ROUNDS, WARM_UP or 1)
     contenders = {
         "sups_step": ours(full),
-        "baseline": step(lambda: plain_sups_loss(plain, full), theirs),
+        "baseline": theirs(full),
         "sups_step_repeats": ours(batch_of(own, sups=pools(SUPPORTS // 2))),
         "sups_fast_step": ours(batch_of(own, frozen=distinct)),
         "sups_bank_step": ours(banked),

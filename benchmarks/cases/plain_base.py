@@ -1,4 +1,4 @@
-"""Base and its two losses, padded to 14 words and 100 regions, with one pass per reference."""
+"""Base and its two losses, padded to the batch's longest row, with all references of a loss in one pass."""
 
 from typing import Any
 
@@ -12,16 +12,11 @@ from compvqa.datamodules import Batch, Regions, Tokens
 from compvqa.lightning_modules.backbones.base import bottleneck_mask
 from compvqa.lightning_modules.backbones.common.word_vectors import read_both_ways
 
-WORDS, REGIONS, GROUP, WEIGHT = 14, 100, 4, 1 / 64
+GROUP, WEIGHT = 4, 1 / 64
 
 
-def _to(length: int, tensor: Tensor) -> Tensor:
-    return F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, length - tensor.shape[1]))
-
-
-def _states(model: Any, tokens: Tokens, regions: Regions, rows: slice) -> Tensor:
-    ids, word_mask = (_to(WORDS, part[rows]) for part in tokens[:2])
-    features, _, region_mask = (_to(REGIONS, part[rows]) for part in regions)
+def _states(model: Any, tokens: Tokens, regions: Regions) -> Tensor:
+    (ids, word_mask, _), (features, _, region_mask) = tokens, regions
     words = read_both_ways(model.lstm, model.embedding(ids), word_mask)[0]
     states = torch.cat([model.cls.expand(len(ids), 1, -1), words, model.region_projection(features)], dim=1)
     allowed = bottleneck_mask(word_mask, region_mask)[:, None]
@@ -35,14 +30,13 @@ def _states(model: Any, tokens: Tokens, regions: Regions, rows: slice) -> Tensor
 
 def plain_base_loss(module: Any, batch: Batch) -> Tensor:
     model, (_, tokens, regions, targets) = module.backbone, batch.samples
-    logits = model.head(_states(model, tokens, regions, slice(None))[:, 0])
+    logits = model.head(_states(model, tokens, regions)[:, 0])
     task = F.binary_cross_entropy_with_logits(logits, targets.scores, reduction="sum") / len(logits)
 
     def words(drawn: Any) -> tuple[Tensor, Tensor]:
-        passes = [_states(model, drawn.questions, drawn.images, slice(k, None, GROUP)) for k in range(GROUP)]
-        return torch.stack(passes, dim=1)[:, :, 1 : 1 + WORDS], _to(WORDS, drawn.questions.mask).unflatten(
-            0, (-1, GROUP)
-        )
+        mask = drawn.questions.mask
+        states = _states(model, drawn.questions, drawn.images)[:, 1 : 1 + mask.shape[1]]
+        return states.unflatten(0, (-1, GROUP)), mask.unflatten(0, (-1, GROUP))
 
     drawn = batch.drawn["grounding"]
     states, mask = words(drawn)

@@ -8,11 +8,9 @@ from torch.nn import functional as F
 
 from compvqa.datamodules import Batch, Tokens
 
-TOKENS = 20
 
-
-def padded(tokens: Tokens) -> tuple[Tensor, Tensor]:
-    ids, mask = (F.pad(part.long(), (0, TOKENS - part.shape[1])) for part in (tokens.ids, tokens.mask))
+def padded(tokens: Tokens, length: int) -> tuple[Tensor, Tensor]:
+    ids, mask = (F.pad(part.long(), (0, length - part.shape[1])) for part in (tokens.ids, tokens.mask))
     return ids, mask
 
 
@@ -21,13 +19,13 @@ def bce(logits: Tensor, batch: Batch) -> Tensor:
 
 
 def plain_lxmert_loss(model: Any, batch: Batch) -> Tensor:
-    (ids, mask), images = padded(batch.samples.questions), batch.samples.images
-    outputs = model(input_ids=ids, attention_mask=mask, visual_feats=images.features, visual_pos=images.boxes)
+    (ids, mask, _), images = batch.samples.questions, batch.samples.images
+    outputs = model(input_ids=ids, attention_mask=mask.long(), visual_feats=images.features, visual_pos=images.boxes)
     return bce(outputs.question_answering_score, batch)
 
 
 def plain_sups_loss(model: Any, batch: Batch) -> Tensor:
-    """transformers' layers, with one pass per support."""
+    """transformers' layers, with all supports of a kind in one pass."""
     encoder = model.lxmert.encoder
 
     def additive(mask: Tensor) -> Tensor:
@@ -53,16 +51,17 @@ def plain_sups_loss(model: Any, batch: Batch) -> Tensor:
     def g(first: Tensor, second: Tensor) -> Tensor:
         return F.cosine_similarity(first.flatten(1), second.flatten(1))
 
-    def rebuilt(own: Tensor, supports: list[Tensor]) -> Tensor:
-        weights = torch.stack([g(own, support) for support in supports]).softmax(dim=0)
-        return (weights[..., None, None] * torch.stack(supports)).sum(dim=0)
+    def rebuilt(own: Tensor, supports: Tensor) -> Tensor:
+        weights = F.cosine_similarity(own.flatten(1), supports.flatten(2), dim=2).softmax(dim=0)
+        return (weights[..., None, None] * supports).sum(dim=0)
 
-    (ids, mask), drawn = padded(batch.samples.questions), batch.drawn["sups"]
-    (other_ids, other_mask), others = padded(drawn["question"].others), drawn["image"].others
+    own, drawn = batch.samples.questions, batch.drawn["sups"]
+    longest, others = max(own.ids.shape[1], drawn["question"].others.ids.shape[1]), drawn["image"].others
+    (ids, mask), (other_ids, other_mask) = padded(own, longest), padded(drawn["question"].others, longest)
     slots = (drawn["question"].supports - len(ids)).T
     q, v = question(ids, mask), image(*batch.samples.images[:2])
-    q_r = rebuilt(q, [question(other_ids[slot], other_mask[slot]) for slot in slots])
-    v_r = rebuilt(v, [image(others.features[slot], others.boxes[slot]) for slot in slots])
+    q_r = rebuilt(q, question(other_ids, other_mask)[slots])
+    v_r = rebuilt(v, image(others.features, others.boxes)[slots])
     union = other_mask[slots].amax(dim=0)
     pulled, pushed = g(q, q_r).exp() + g(v, v_r).exp(), g(q, q.roll(1, 0)).exp() + g(v, v.roll(1, 0)).exp()
     contrastive = -(pulled / (pulled + pushed)).log().mean()

@@ -1,6 +1,6 @@
 """What the step cases share: inputs of the real lengths, and a step with clipping and the optimiser.
 
-On a GPU, ours runs in bfloat16 and the baseline in float32.
+Both sides have the same precision (bfloat16 on a GPU), the same fused optimiser and the same compilation.
 """
 
 from collections.abc import Callable
@@ -8,16 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compvqa.datamodules.batches import Batch, Regions, Samples, Targets, Tokens
+from compvqa.datamodules.batches import Batch, Regions, Samples, Targets, Tokens, moved_with_counts
 
 Loss = Callable[[Any, Batch], Tensor]  # of a model
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-ROWS, ROUNDS, WARM_UP = (32, 20, 5) if ON_GPU else (16, 5, 0)
+ROWS, ROUNDS, WARM_UP = (32, 20, 5) if ON_GPU else (16, 3, 0)
 WIDTH, WORDS, RATE = 2048, 15_000, 1e-5
 GQA, VQA = (11.8, 3.5, 5, 20), (6.2, 1.9, 3, 14)  # tokens per question: mean, deviation, least, most
 
@@ -41,12 +40,12 @@ def samples(rows: int, answers: int, lengths: Any) -> Samples:
 
 
 def batch_of(own: Samples | None, **drawn: Any) -> Batch:
-    return move_data_to_device(Batch(0, 0, 0, True, own, drawn), DEVICE)
+    return moved_with_counts(Batch(0, 0, 0, True, own, drawn), DEVICE)
 
 
-def step(loss: Callable[[], Tensor], optimiser: torch.optim.Optimizer, bf16: bool = False) -> Callable[[], None]:
+def step(loss: Callable[[], Tensor], optimiser: torch.optim.Optimizer) -> Callable[[], None]:
     def run() -> None:
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU, cache_enabled=False):  # as under Lightning
             value = loss()
         value.backward()
         torch.nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], 5.0)
@@ -58,9 +57,9 @@ def step(loss: Callable[[], Tensor], optimiser: torch.optim.Optimizer, bf16: boo
     return run
 
 
-def our_steps(model: nn.Module, loss: Loss) -> Callable[[Batch], Callable[[], None]]:
+def steps_of(model: nn.Module, loss: Loss) -> Callable[[Batch], Callable[[], None]]:
     optimiser = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], RATE, fused=True)
-    return lambda batch: step(partial(loss, model, batch), optimiser, ON_GPU)
+    return lambda batch: step(partial(loss, model, batch), optimiser)
 
 
 @torch.no_grad()

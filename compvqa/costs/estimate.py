@@ -16,7 +16,7 @@ from compvqa.sources.cost import Cost
 from compvqa.sources.io.download import readable_size
 from compvqa.sources.progress import launcher_rank, notice, progress, readable_time
 
-LONG_SECONDS = 600
+LONG_SECONDS, _FEW = 600, 5000
 _SHARING = "More GPUs share it: trainer.devices=N here, or cluster=... for an array of jobs."
 
 
@@ -96,7 +96,7 @@ def announcing_costs(experiment: Experiment) -> Iterator[None]:
             experiment.backbone_class.fetch(experiment.backbone_settings, root)
         for name in remaining.untold:
             experiment.mining[name].fetch(root)
-        rows = [_row(cost, enough=LONG_SECONDS) for cost in remaining.costs]
+        rows = [_row(cost, enough=LONG_SECONDS) for cost in remaining.costs if not cost.is_light or cost.items > _FEW]
         if any((row.seconds or 0) > LONG_SECONDS for row in rows):
             notice(f"Preparation comes first. It is kept, and goes on if interrupted.\n{describe(rows, experiment)}")
 

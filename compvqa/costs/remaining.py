@@ -94,7 +94,7 @@ def _corpus(experiment: Experiment) -> tuple[Corpus, Remaining]:
 
 def _conversion(path: Path, images: int, dtype: str) -> Cost:
     run = partial(try_conversion, source_of(path)[1], dtype)
-    return Cost(f"converting {path.name}", images, "images", lambda: run, most_in_trial=128)
+    return Cost(f"converting {path.name}", images, "images", lambda: run, most_in_trial=128, is_light=True)
 
 
 @contextmanager

@@ -113,7 +113,7 @@ def _checking(photos: Sequence[Path], left: int) -> Cost:
             load_photo(path)
         return 0
 
-    return Cost("checking photos", left, "photos", lambda: run)
+    return Cost("checking photos", left, "photos", lambda: run, is_light=True)
 
 
 def _trial(load: Callable[[], Encode], batch_size: int, dtype: str, photos: Sequence[Path]) -> Run:

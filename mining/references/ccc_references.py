@@ -86,10 +86,11 @@ class CccReferences(MiningStep):
             return []
         targets, kept = round(share * len(train)), settings.positives + settings.negatives
         search = partial(search_trial, len(train), _WORK_PER_PAIR, kept, mine.device)
+        shards = math.ceil(targets / _SHARD_SIZE)
         return [
             self._texts.cost(train.distinct_texts()[0], share == 1, mine.device),
             self._images.cost(mine.corpus, share == 1, mine.device),
-            Cost("finding grounding references", targets, "questions", search, shards=math.ceil(targets / _SHARD_SIZE)),
+            Cost("finding grounding references", targets, "questions", search, shards=shards, is_light=True),
         ]
 
     def table(self, mine: Mine, artefact: Artefact) -> pa.Table:

@@ -59,7 +59,8 @@ class SkillReferences(MiningStep):
             return []
         texts, rows = mine.corpus.train.distinct_texts()[0], round(share * len(mine.corpus.train))
         search = partial(search_trial, len(texts), _TYPICAL_WIDTH, settings.positives + settings.negatives, mine.device)
-        finding = Cost("finding skill references", rows, "questions", search, shards=math.ceil(rows / _SHARD_SIZE))
+        shards = math.ceil(rows / _SHARD_SIZE)
+        finding = Cost("finding skill references", rows, "questions", search, shards=shards, is_light=True)
         return [self._texts.cost(texts, share == 1, mine.device), finding]
 
     def table(self, mine: Mine, artefact: Artefact) -> pa.Table:

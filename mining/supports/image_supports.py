@@ -51,7 +51,7 @@ class ImageSupports(MiningStep):
         images = len(mine.corpus.train.image_ids)
         search = partial(search_trial, images, _TYPICAL_WIDTH, self.settings.size, mine.device)
         encoding = self._vectors.cost(mine.corpus, share_left(missing, "image_vectors"), mine.device)
-        return [encoding, Cost("finding image supports", images, "photos", search)]
+        return [encoding, Cost("finding image supports", images, "photos", search, is_light=True)]
 
     def table(self, mine: Mine, artefact: Artefact) -> pa.Table:
         """Each training `image_id`, with the ids of its `supports`, the nearest first."""

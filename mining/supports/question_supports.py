@@ -91,7 +91,7 @@ class QuestionSupports(MiningStep):
             return sum(each * len(text) + 4 * settings.size for text in spread(texts, count))
 
         share = share_left(missing, "translations") * translated
-        filtering = Cost("filtering paraphrases", len(texts), "questions", lambda: filter_some)
+        filtering = Cost("filtering paraphrases", len(texts), "questions", lambda: filter_some, is_light=True)
         return [translation_cost(texts, share, settings.translator, mine.device), filtering]
 
     def table(self, mine: Mine, artefact: Artefact) -> pa.Table:

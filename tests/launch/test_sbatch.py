@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,7 @@ def test_the_script_follows_the_trainer_settings(cli, slurm, tmp_path):
     assert not (tmp_path / "calls").read_text()
 
 
+@pytest.mark.slow
 def test_a_job_runs_the_code_as_submitted_and_text_stays_text(cli, slurm, tmp_path):
     slurm("srun", 'echo "$NOTE" > note; shift 4; exec "$@"')
     plugin = tmp_path / "queued_plugin.py"
@@ -131,3 +133,26 @@ def test_a_sweep_is_one_array_whose_tasks_train_their_own_run(cli, slurm, tmp_pa
     assert (tmp_path / "calls").read_text().count("sbatch") == 1
     cli(*command)
     assert sum("--array=0-1" in path.read_text() for path in tmp_path.glob("*/jobs/*/job.sh")) == 1
+
+
+def test_long_preparation_is_an_array_that_training_waits_for(cli, slurm, tmp_path, cold_cache, monkeypatch):
+    monkeypatch.setattr("compvqa.mining.references.skill_references._SHARD_SIZE", 40)
+    job = [*JOB, "regularisers.skill={}", "trainer.num_nodes=2"]
+    assert "array of 3 jobs" in cli("train", *job)[1]
+    first, second = (line.split() for line in (tmp_path / "calls").read_text().splitlines())
+    assert {"--array=0-2", "--nodes=1", "prepare"} <= set(Path(first[-1]).read_text().split())
+    assert "--dependency=afterok:77" in second and "--nodes=2" in Path(second[-1]).read_text()
+    cli("prepare", *job, "--here")
+    assert "array" not in cli("train", *job)[1]
+
+
+def test_a_job_takes_nothing_from_a_parent_job_or_from_the_sites_defaults(cli, slurm, tmp_path, monkeypatch):
+    slurm("sbatch", "env > submitted; echo 77")
+    slurm("scontrol", "[[ $2 == hostnames ]] && echo node1")  # PrivateData=nodes
+    slurm("srun", 'echo "$MASTER_ADDR"')
+    for name in ("SLURM_CPU_BIND", "SLURM_MEM_PER_CPU", "SLURM_CONF"):
+        monkeypatch.setenv(name, "1")
+    cli("train", *JOB)
+    assert [line for line in (tmp_path / "submitted").read_text().split() if line[:6] == "SLURM_"] == ["SLURM_CONF=1"]
+    assert run_job(tmp_path).stdout == "node1\n"
+    assert "--export=ALL --wait=0" in (tmp_path / "calls").read_text()

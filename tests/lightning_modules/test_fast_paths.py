@@ -86,6 +86,7 @@ def test_features_on_the_device_give_the_same_weights(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "least"), [(("gqa_lxmert_sups", "backbone.size.x_layers=1"), 3), (("gqa_mac_sups",), 2)]
 )
+@pytest.mark.slow
 def test_compiled_passes_are_not_compiled_again_for_new_shapes(settings, least, monkeypatch):
     graphs, compile_with = [], torch.compile
 

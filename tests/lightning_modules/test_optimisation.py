@@ -58,3 +58,10 @@ def test_the_moving_average_is_what_is_evaluated_and_survives_a_resume(tmp_path)
     torch.testing.assert_close(*(backbone_weights(read_checkpoint(run.last)) for run in runs), atol=0, rtol=0)
     validated = json.loads((runs[0].path / "log.jsonl").read_text().splitlines()[-1])
     assert validated["val/accuracy"] == runs[0].metrics()["val"]["accuracy"]
+
+
+def test_mplug_and_vlt5_have_their_published_global_batches_and_warm_up():
+    mplug, epoch = load_experiment("gqa_mplug").config, 943_000 // 1024
+    assert (mplug.data.batch_size, load_experiment("gqa_vlt5").config.data.batch_size) == (8 * 128, 4 * 80)
+    rates = [learning_rate(mplug.optimiser, step, 8 * epoch, epoch) for step in (0, 200, 400)]
+    assert rates == pytest.approx([1e-5, 2e-5, 3e-5], rel=0.01)

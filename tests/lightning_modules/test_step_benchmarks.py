@@ -38,6 +38,7 @@ def installed_with(*requirements):
     return {name for name, *_ in seen}
 
 
+@pytest.mark.slow
 def test_the_lxmert_cases_need_only_torch_lightning_and_transformers(tmp_path):
     # Only some versions of transformers' own dependencies bring pydantic.
     libraries = map(metadata.distribution, installed_with("torch", "lightning", "transformers") - {"pydantic"})

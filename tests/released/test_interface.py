@@ -17,6 +17,12 @@ from compvqa.run.provenance import package_files
 from released.interface import commands, parameters
 
 RELEASED = json.loads(Path(__file__).with_name("5677dc0.json").read_text())
+MPLUG = ["data.batch_size=128", "optimiser.warmup=0.007", "optimiser.warmup_lr=0"]
+CORRECTED = {
+    "gqa_mplug preset=null": MPLUG,
+    "gqa_mplug_sups preset=null": MPLUG,
+    "gqa_vlt5 preset=null": ["data.batch_size=80"],
+}
 
 
 def accepts(now, before):
@@ -79,6 +85,9 @@ def test_every_experiment_has_its_settings_and_finds_its_run_folder():
     keys = set(load_experiment("gqa_lxmert", ["cluster=slurm", "regularisers.mlm={}"]).flat())
     for command, folder in RELEASED["run_folders"].items():
         experiment = load_experiment(command.split()[0], command.split()[1:])
+        if corrected := CORRECTED.get(command):  # docs/backbones.md gives these overrides for going on with such a run
+            assert str(experiment.run_dir()) != folder
+            experiment = load_experiment(command.split()[0], corrected)
         assert str(experiment.run_dir()) == folder
         keys |= experiment.flat().keys()
     assert set(RELEASED["settings"]) <= keys

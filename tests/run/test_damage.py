@@ -55,6 +55,7 @@ def scores_in(output):
     return [line for line in output.splitlines() if line.startswith(("val ", "gqa_lxmert"))]
 
 
+@pytest.mark.slow
 def test_any_one_damaged_file_gives_the_same_score_or_a_refusal(cli, toy_copy, tmp_path):
     settings = [*SMALL, *on_root(toy_copy), "data.evaluate=[val]", "trainer.max_steps=6", "optimiser.lr=0.01"]
     commands = [

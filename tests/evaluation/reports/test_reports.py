@@ -39,6 +39,7 @@ def compared(tmp_path_factory):
     return [trained(folder / str(index), name, *shared, *rest) for index, (name, *rest) in enumerate(variants)]
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(cli, compared, tmp_path):
     from playwright.sync_api import sync_playwright
 

@@ -112,6 +112,7 @@ def test_hugging_face_layouts_train_with_mining_and_a_hold_out(toy_copy, tmp_pat
     assert 0 < metrics["novel"]["count"] < metrics["val"]["count"] == len(questions)
 
 
+@pytest.mark.slow
 def test_the_documented_csv_experiment_trains_on_real_photos(samples, tmp_path, monkeypatch, pytestconfig):
     monkeypatch.chdir(tmp_path)
     for split, size in (("train", 64), ("val", 30)):

@@ -71,6 +71,7 @@ def real_train(samples):
     return build_table(sorted((samples / "vqa2-text").glob("*train2014*")), read_vqa)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("concept", PAPER_HOLDOUTS[7:])
 def test_no_labelled_real_question_mentions_a_held_out_concept(real_train, concept):
     held = rows_by_rule(HoldOutRule.parse(concept, {}), real_train, check_answers=False)
