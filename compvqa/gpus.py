@@ -1,5 +1,7 @@
 """What a GPU can do, and the faults that only a GPU has."""
 
+from contextlib import suppress
+
 import torch
 
 from compvqa.sources.errors import UserError, first_line
@@ -13,7 +15,9 @@ DRIVER_REMEDY = (
 def has_bf16(device: str | torch.device = "cuda") -> bool:
     """Whether it is a GPU with bfloat16 tensor cores. Those have TF32 too."""
     is_gpu = torch.device(device).type == "cuda" and torch.cuda.is_available()
-    return is_gpu and torch.cuda.get_device_capability(device)[0] >= 8
+    with suppress(RuntimeError):  # `check_gpu` names the fault
+        return is_gpu and torch.cuda.get_device_capability(device)[0] >= 8
+    return False
 
 
 def check_gpu(device: str | torch.device) -> None:

@@ -21,11 +21,13 @@ from compvqa.sources.cache.users import USERS
 from compvqa.sources.cache.watching import Missing, before_building
 from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.cost import Cost
+from compvqa.sources.io.limits import MAX_IMAGE_BYTES
+from compvqa.sources.registry import STAND_INS
 from compvqa.sources.vision.conversion import try_conversion
 from compvqa.sources.vision.features import source_of
 
 # Nothing can be counted or timed without these, and they take minutes at most.
-PRELIMINARY = ("toy", "questions", "hub_tables", "embedded_photos", "redrawn_photos", "translators", "spacy")
+PRELIMINARY = (*STAND_INS, "questions", "hub_tables", "embedded_photos", "redrawn_photos", "translators", "spacy")
 
 
 class Forbidden(Busy):
@@ -93,6 +95,11 @@ def _corpus(experiment: Experiment) -> tuple[Corpus, Remaining]:
 
 
 def _conversion(path: Path, images: int, dtype: str) -> Cost:
+    if path.suffix == ".tsv":  # a published one also holds images that no question is about
+        with path.open("rb") as file:
+            images = max(
+                images, path.stat().st_size // max(1, *(len(file.readline(MAX_IMAGE_BYTES)) for _ in range(2)))
+            )
     run = partial(try_conversion, source_of(path)[1], dtype)
     return Cost(f"converting {path.name}", images, "images", lambda: run, most_in_trial=128, is_light=True)
 

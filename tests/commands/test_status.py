@@ -74,7 +74,7 @@ def doctor(cli, monkeypatch, tmp_path):
 def test_doctor_passes_a_sound_machine_and_names_each_fault(doctor, toy_copy, monkeypatch):
     assert not doctor()[0]
     assert doctor("cluster=slurm_cpu")[0] == {"SLURM"}
-    assert doctor("backbone.pretrained={weights: absent.pth}")[0] == {"models"}
+    assert doctor("backbone.tokeniser=absent.txt")[0] == {"models"}
     (toy_copy / "paraphrases.jsonl").unlink()
     assert doctor(*on_root(toy_copy))[0] == {"data"}
     monkeypatch.setattr("compvqa.commands.doctor.has_wandb_account", lambda: False)
