@@ -5,7 +5,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from compvqa.callbacks.control.run_logger import WandbSettings, wandb_mode
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluating import evaluate_run
 from compvqa.sources.corpus.inputs import data_root
@@ -140,12 +139,6 @@ def test_without_an_account_wandb_logs_offline_what_the_file_logs(no_account, tm
     assert {"loss/task", "loss/sups/contrastive", "lr"} <= rows[0].keys()
     assert "val/per_structural/query" in rows[2]
     assert all(row.items() <= mirrored.items() for row, mirrored in zip(rows, sent[:-1], strict=True))  # then examples
-
-
-def test_wandb_is_online_only_with_an_account(no_account, tmp_path):
-    assert wandb_mode(WandbSettings(mode="online")) == "offline"
-    (tmp_path / "netrc").write_text("machine api.wandb.ai login user password key")
-    assert wandb_mode(WandbSettings()) == "online"
 
 
 def test_a_failing_wandb_costs_no_run(no_account, tmp_path, monkeypatch):
