@@ -1,6 +1,5 @@
 """Reads region features as their publishers ship them."""
 
-import binascii
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -9,6 +8,7 @@ from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
+import pybase64
 
 from compvqa.sources.errors import UserError, first_line
 from compvqa.sources.io.files import bounded_lines, open_utf8
@@ -49,7 +49,7 @@ def _parse_tsv_row(cells: list[bytes], place: str) -> ImageRegions:
 def _decode(cell: bytes) -> np.ndarray:
     if cell.startswith(b"b'"):  # what Python 3's csv module makes of the original extraction script
         cell = cell[2:-1]
-    return np.frombuffer(binascii.a2b_base64(cell, strict_mode=True), "<f4")
+    return np.frombuffer(pybase64.b64decode(cell, validate=True), "<f4")
 
 
 def hdf5_chunks(info: Path) -> list[Path]:

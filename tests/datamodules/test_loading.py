@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import json
 import pickle
@@ -58,6 +59,7 @@ class Measured:
 
     def __getitem__(self, index):
         self.batches[index]
+        ctypes.CDLL(None).malloc_trim(0)  # freed memory that glibc keeps is no growth
         lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty")) * 1024
 
