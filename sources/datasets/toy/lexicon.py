@@ -56,6 +56,12 @@ WORDINGS = {
         "Which side is the {noun} on?",
     ),
 }
+PLURAL_EXISTENCE = ("Are there any {plural}?", "Do you see any {plural}?")
+
+
+def wordings_of(version: int) -> dict[str, tuple[str, ...]]:
+    """From version 2 on, a plural also occurs outside counting, so that holding that out leaves it a known word."""
+    return WORDINGS | ({"existence": (*PLURAL_EXISTENCE, *WORDINGS["existence"])} if version > 1 else {})
 
 
 def plural(noun: str) -> str:
@@ -78,22 +84,29 @@ def nouns_for(skill: str) -> list[tuple[str, ...]]:
     return [(concept.name, concept.synonym) for concept in CONCEPTS]
 
 
-def paraphrases() -> dict[str, list[str]]:
-    """Every possible question, reworded and with synonyms, plus two faulty copies as a translator gives."""
+def paraphrases(version: int = 1) -> dict[str, list[str]]:
+    """Every possible question, reworded and with synonyms, plus two faulty copies as a translator gives.
+
+    From version 2 on, one more is well formed but asks about another noun, which no filter can tell.
+    """
     result = {}
-    for skill, wordings in WORDINGS.items():
-        for nouns in nouns_for(skill):
+    for skill, wordings in wordings_of(version).items():
+        every = nouns_for(skill)
+        for number, nouns in enumerate(every):
             variants = [phrase(wording, noun) for noun in nouns for wording in wordings]
             for wording in wordings[:-1]:
                 question = phrase(wording, nouns[0])
                 faulty = [phrase(wording, f"{nouns[0]} the the {nouns[0]}"), question.rstrip("?") + ",,"]
+                faulty += [phrase(wording, every[number ^ 1][0])] * (version > 1)  # a concept's is of its category
                 result[question] = [variant for variant in variants if variant != question] + faulty
     return result
 
 
-def vocabulary() -> list[str]:
+def vocabulary(version: int = 1) -> list[str]:
     """All words of the world, as the lines of a BERT `vocab.txt`."""
     nouns = [*CATEGORIES, *(noun for c in CONCEPTS for noun in (c.name, c.synonym, c.rare_synonym))]
-    texts = (phrase(wording, noun) for wordings in WORDINGS.values() for wording in wordings for noun in nouns)
+    texts = (
+        phrase(wording, noun) for wordings in wordings_of(version).values() for wording in wordings for noun in nouns
+    )
     words = {word for text in texts for word in text.lower().rstrip("?").split()}
     return ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", *sorted(words | {"to"})]

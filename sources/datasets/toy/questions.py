@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from compvqa.sources.datasets.toy.lexicon import CATEGORIES, CONCEPTS, WORDINGS, phrase, plural
+from compvqa.sources.datasets.toy.lexicon import CATEGORIES, CONCEPTS, phrase, plural, wordings_of
 from compvqa.sources.datasets.toy.scenes import Scene, Thing
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def with_referent(question: ToyQuestion, scene: Scene) -> ToyQuestion | None:
     return None
 
 
-def ask(scene: Scene, rng: np.random.Generator) -> list[ToyQuestion]:
+def ask(scene: Scene, rng: np.random.Generator, version: int = 1) -> list[ToyQuestion]:
     def pick(items: list[T]) -> T:
         return items[rng.integers(len(items))]
 
@@ -80,7 +80,7 @@ def ask(scene: Scene, rng: np.random.Generator) -> list[ToyQuestion]:
             f"{scene.image_id}{number:03d}",
             scene.image_id,
             skill,
-            pick(list(WORDINGS[skill][:-1])),
+            pick(list(wordings_of(version)[skill][:-1])),
             noun,
             answer,
             things[0] if things else None,

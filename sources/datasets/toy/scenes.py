@@ -1,14 +1,14 @@
 """Toy scenes: their objects, scene graphs, region features and pictures."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageDraw
 from pydantic import NonNegativeInt, PositiveInt
 
 from compvqa.sources.datasets.toy.lexicon import COLOURS, CONCEPTS, LOOKS, Concept
-from compvqa.sources.settings import Settings
+from compvqa.sources.settings import Settings, stored_if_set
 
 WIDTH, HEIGHT = 160, 120
 FEATURE_WIDTH = 64
@@ -21,6 +21,9 @@ class ToySettings(Settings):
     seed: NonNegativeInt = 0  # decides the generated world, which the run's own `seed` does not change
     train_images: PositiveInt = 3000  # images in the training split
     evaluation_images: PositiveInt = 300  # images in each evaluation split
+    version: Literal[1, 2] = stored_if_set(
+        1, "2 has plurals outside counting, positions in its features, unseen looks and some wrong paraphrases"
+    )
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,16 @@ def random_scene(image_id: str, rng: np.random.Generator) -> Scene:
     return Scene(image_id, tuple(things))
 
 
+def unseen_look(concept: Concept) -> int:
+    return CONCEPTS.index(concept) % len(LOOKS)
+
+
+def without_unseen_looks(scene: Scene, rng: np.random.Generator) -> Scene:
+    """Each object takes one of its concept's two other looks."""
+    looks = ((unseen_look(thing.concept) + int(rng.integers(1, len(LOOKS)))) % len(LOOKS) for thing in scene.things)
+    return replace(scene, things=tuple(replace(thing, look=next(looks)) for thing in scene.things))
+
+
 def scene_graph(scene: Scene) -> dict[str, Any]:
     """The scene in GQA's scene graph schema."""
     objects = {}
@@ -88,11 +101,12 @@ def scene_graph(scene: Scene) -> dict[str, Any]:
 class Detector:
     """Stands in for a region extractor: concept + that concept's look + colour + noise, per object."""
 
-    def __init__(self, rng: np.random.Generator) -> None:
+    def __init__(self, rng: np.random.Generator, sees_places: bool = False) -> None:
         self._concepts = rng.normal(size=(len(CONCEPTS), FEATURE_WIDTH))
         self._looks = 0.6 * rng.normal(size=(len(CONCEPTS), len(LOOKS), FEATURE_WIDTH))
         self._colours = dict(zip(COLOURS, 0.8 * rng.normal(size=(len(COLOURS), FEATURE_WIDTH)), strict=True))
         self._background = rng.normal(size=FEATURE_WIDTH)
+        self._axes = rng.normal(size=(2, FEATURE_WIDTH)) * sees_places  # what a step right, and a step down, add
 
     def regions(self, scene: Scene, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Features [objects + 1, 64] and pixel boxes; the last region is the whole picture's background."""
@@ -102,6 +116,7 @@ class Detector:
             rows.append(self._concepts[concept] + self._looks[concept, thing.look] + self._colours[thing.colour])
         features = np.array([*rows, self._background])
         boxes = np.array([*(thing.box for thing in scene.things), (0, 0, WIDTH, HEIGHT)])
+        features += ((boxes[:, :2] + boxes[:, 2:]) / (WIDTH, HEIGHT) - 1) @ self._axes
         return (features + 0.3 * rng.normal(size=features.shape)).astype("<f4"), boxes.astype("<f4")
 
 

@@ -24,6 +24,7 @@ from compvqa.sources.datasets.toy.scenes import (
     redrawn,
     render,
     scene_graph,
+    without_unseen_looks,
 )
 from compvqa.sources.progress import progress
 from compvqa.sources.registry import benchmark_class
@@ -46,7 +47,7 @@ def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[st
     sizes = {"train": settings.train_images, "test" if data_set == "vqacp2" else "val": settings.evaluation_images}
     if data_set == "gqa":
         sizes["testdev"] = settings.evaluation_images
-    detector = Detector(np.random.default_rng([settings.seed, 0]))
+    detector = Detector(np.random.default_rng([settings.seed, 0]), sees_places=settings.version > 1)
     splits: dict[str, list[ToyQuestion]] = {}
     root.mkdir(parents=True, exist_ok=True)
     with (root / "toy_regions.tsv").open("w") as regions:
@@ -55,8 +56,10 @@ def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[st
             splits[split], graphs, scenes = [], {}, {}
             for index in progress(range(size), f"drawing the toy world ({split})", unit=" scenes"):
                 scene = random_scene(str(number * 1_000_000 + index), rng)
+                if split == "train" and settings.version > 1:
+                    scene = without_unseen_looks(scene, rng)
                 scenes[scene.image_id] = scene
-                splits[split] += ask(scene, rng)
+                splits[split] += ask(scene, rng, settings.version)
                 graphs[scene.image_id] = scene_graph(scene)
                 print(_tsv_row(scene.image_id, *detector.regions(scene, rng)), file=regions)
                 photo = root / _photo_name(data_set, split, scene.image_id)
@@ -81,10 +84,13 @@ def write_toy_world(root: Path, settings: ToySettings, data_set: str) -> dict[st
         assert names is not None
         _write_questions([root / name for name in names[0]], questions)
 
-    lines = (json.dumps({"question": key, "paraphrases": texts}) for key, texts in lexicon.paraphrases().items())
+    lines = (
+        json.dumps({"question": key, "paraphrases": texts})
+        for key, texts in lexicon.paraphrases(settings.version).items()
+    )
     write_text(root / "paraphrases.jsonl", "\n".join(lines) + "\n")
     write_text(root / "concepts.txt", "\n".join([*lexicon.CATEGORIES, *(c.name for c in lexicon.CONCEPTS)]) + "\n")
-    write_text(root / "vocab.txt", "\n".join(lexicon.vocabulary()) + "\n")
+    write_text(root / "vocab.txt", "\n".join(lexicon.vocabulary(settings.version)) + "\n")
     return {split: len(questions) for split, questions in splits.items()}
 
 

@@ -10,8 +10,8 @@ from compvqa.sources.datasets.toy.scenes import ToySettings
 from compvqa.sources.datasets.toy.writer import write_toy_world
 
 
-def world(name):
-    toy = ToySettings(train_images=400, evaluation_images=100)
+def world(name, version=1):
+    toy = ToySettings(train_images=400, evaluation_images=100, version=version)
     features = {"files": ["toy_regions.tsv"]}
     return open_corpus(CorpusSettings(name=name, toy=toy, features=features, sps=["word"]), training=True)
 
@@ -24,8 +24,9 @@ def test_the_seed_decides_every_byte(tmp_path):
     assert written("a", 0) == written("b", 0) != written("c", 1)
 
 
-def test_answers_follow_from_the_scene_graphs():
-    corpus = world("gqa")
+@pytest.mark.parametrize("version", [1, 2])
+def test_answers_follow_from_the_scene_graphs(version):
+    corpus = world("gqa", version)
     graphs = json.loads((corpus.root / "train_sceneGraphs.json").read_text())
     categories = {concept.name: concept.category for concept in lexicon.CONCEPTS}
     for question in corpus.train.questions():
@@ -69,3 +70,27 @@ def test_substituted_words_are_absent_from_training(name):
 def test_the_paraphraser_knows_synonyms_but_not_rare_ones():
     words = {word for texts in lexicon.paraphrases().values() for text in texts for word in text.rstrip("?").split()}
     assert all(concept.synonym in words and concept.rare_synonym not in words for concept in lexicon.CONCEPTS)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_only_the_second_version_can_test_the_claims(version):
+    import numpy as np
+
+    from compvqa.mining.supports.paraphrase_filters import FilterSettings, first_fault
+
+    corpus = world("gqa", version)
+    outside_counting = " ".join(each.text for each in corpus.train.questions() if each.detailed != "count")
+    knows_plurals = all(word in outside_counting for word in ("dogs", "cats", "horses"))
+
+    features, boxes = map(np.concatenate, zip(*map(corpus.store.regions, corpus.store_rows["train"]), strict=True))
+    features, x = features[boxes[:, 2] - boxes[:, 0] < 1], boxes[boxes[:, 2] - boxes[:, 0] < 1, ::2].mean(axis=1) - 0.5
+    shows_position = np.mean((features @ np.linalg.lstsq(features, x)[0] > 0) == (x > 0)) > 0.95
+
+    def looks(split):
+        graphs = json.loads((corpus.root / f"{split}_sceneGraphs.json").read_text()).values()
+        return {(thing["name"], thing["attributes"][1]) for graph in graphs for thing in graph["objects"].values()}
+
+    lines = map(json.loads, (corpus.root / "paraphrases.jsonl").read_text().splitlines())
+    offered = next(line["paraphrases"] for line in lines if line["question"] == "Is there a dog?")
+    misleads = any("cat" in text and not first_fault("Is there a dog?", text, FilterSettings()) for text in offered)
+    assert [knows_plurals, shows_position, len(looks("val") - looks("train")) > 10, misleads] == [version == 2] * 4
