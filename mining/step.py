@@ -52,6 +52,10 @@ class MiningStep(ABC):
         """Whether `build` needs the photos, and not only the features."""
         return False
 
+    def caveats(self) -> list[str]:
+        """What a reader of the run's results must know about these settings."""
+        return []
+
     def fetch(self, root: Path) -> None:  # noqa: B027
         """Download the models that `build` will load."""
 

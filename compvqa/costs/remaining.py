@@ -27,7 +27,8 @@ from compvqa.sources.vision.conversion import try_conversion
 from compvqa.sources.vision.features import source_of
 
 # Nothing can be counted or timed without these, and they take minutes at most.
-PRELIMINARY = (*STAND_INS, "questions", "hub_tables", "embedded_photos", "redrawn_photos", "translators", "spacy")
+PRELIMINARY = (*STAND_INS, "questions", "hub_tables", "embedded_photos", "redrawn_photos")
+PRELIMINARY += ("translators", "spacy", "word_vectors")
 
 
 class Forbidden(Busy):

@@ -35,7 +35,7 @@ MOVED = {
     "evaluation.page.examples": "evaluation.reports.page.examples",
     "evaluation.page.heat_maps": "evaluation.reports.page.heat_maps",
     "evaluation.rephrasings": "evaluation.benchmarks.rephrasings",
-    "evaluation.reports": "evaluation.reports.formats",
+    "evaluation.reports": "evaluation.reports.formats evaluation.reports.latex",
     "evaluation.run_names": "evaluation.reports.run_names",
     "evaluation.run_records": (
         "evaluation.reports.run_records evaluation.benchmarks.sps.report evaluation.benchmarks.rephrasings "
@@ -89,7 +89,7 @@ MOVED = {
     "mining.paraphrase_filters": "mining.supports.paraphrase_filters",
     "mining.question_supports": "mining.supports.question_supports",
     "mining.skill_references": "mining.references.skill_references",
-    "mining.spacy_models": "mining.references.spacy_models",
+    "mining.spacy_models": "sources.language.spacy_models",
     "mining.text_encoders": "mining.encoders.text_encoders",
     "mining.translation": "mining.supports.translation",
     "pair_building": "commands.build_sps",

@@ -20,6 +20,7 @@ from compvqa.mining.encoders.feature_extraction import (
 )
 from compvqa.mining.encoders.image_encoders import repositories
 from compvqa.sources.cost import Cost, Run, spread
+from compvqa.sources.language.glove import SPACY
 from compvqa.sources.vision.encoded import Encode, EncodedStore, PhotoEncoder, WholePhotoStore
 from compvqa.sources.vision.features import FeatureSettings
 from compvqa.sources.vision.photos import load_photo
@@ -131,7 +132,7 @@ def backbone_files(experiment: Experiment) -> dict[str, str]:
     """The files, folders, URLs and hub models that the backbone's settings name, by key."""
     flat = experiment.flat()
     names = {key: flat.get(f"backbone.{key}") for key in experiment.backbone_settings.file_settings}
-    return {key: name for key, name in names.items() if isinstance(name, str)}
+    return {key: name for key, name in names.items() if isinstance(name, str) and not name.startswith(SPACY)}
 
 
 def image_input(experiment: Experiment) -> Patches | ExtractedFeatures | OwnEncoding:

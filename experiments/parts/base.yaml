@@ -18,6 +18,17 @@ presets:
     data: {batch_size: 32}
     optimiser: {lr: 1e-3, schedule: linear}
     trainer: {max_epochs: 8}
+  small:
+    backbone:
+      glove: "spacy:en_core_web_lg"
+      word_width: 300
+      width: 128
+      feed_forward: 256
+      attention: full
+      standardise: true
+    data: {batch_size: 64}
+    optimiser: {lr: 1e-3, warmup: 0.05}
+    trainer: {max_epochs: 5}
   toy:
     data: {batch_size: 64}
     backbone: {extra_words: vocab.txt, width: 64, feed_forward: 64, dropout: 0.0}

@@ -3,6 +3,9 @@ regularisers:
   sups: {k_q: 10, k_v: 10, lambda_q: 0.5, lambda_v: 0.5, lambda_c: 1.0}
 
 presets:
+  small:
+    regularisers:
+      sups: {k_q: 3, k_v: 3}
   toy:
     regularisers:
       sups: {k_q: 3, k_v: 3}

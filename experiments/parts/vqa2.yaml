@@ -8,3 +8,6 @@ presets:
   tiny:
     data:
       answers: {min_count: 2}
+  small:
+    data:
+      answers: {splits: [train], min_count: 3}

@@ -1,6 +1,7 @@
-"""Base, the skills paper's transformer (Appendix D): words reach the image only through CLS."""
+"""Base, the skills paper's transformer (Appendix D). There, words reach the image only through CLS."""
 
 import math
+from typing import Literal
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -10,11 +11,13 @@ from compvqa.datamodules import Regions, Tokens
 from compvqa.lightning_modules.backbone import Backbone, Blueprint, Encoding, Fused
 from compvqa.lightning_modules.backbones.common.answer_heads import start_at_the_prior
 from compvqa.lightning_modules.backbones.common.packing import Layout, known_count
+from compvqa.lightning_modules.backbones.common.standardising import Standardiser
 from compvqa.lightning_modules.backbones.common.word_vectors import WordBackbone, WordSettings, read_both_ways
+from compvqa.sources.corpus import Corpus
+from compvqa.sources.settings import stored_if_set
 
 
-class BaseSettings(WordSettings):
-    type: str = "base"
+class TransformerSettings(WordSettings):
     width: PositiveInt = 512  # the width of the states; even, and a multiple of `heads`
     heads: PositiveInt = 8  # attention heads per layer
     feed_forward: PositiveInt = 2048  # the inner width of each feed-forward block
@@ -22,17 +25,32 @@ class BaseSettings(WordSettings):
     dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability
 
     @model_validator(mode="after")
-    def _width_divides(self) -> "BaseSettings":
+    def _width_divides(self) -> "TransformerSettings":
         if self.width % self.heads or self.width % 2:
             raise ValueError("width must be even, and a multiple of heads")
         return self
+
+
+class BaseSettings(TransformerSettings):
+    type: str = "base"
+    attention: Literal["bottleneck", "full"] = stored_if_set(
+        "bottleneck", "whether words see the image only through CLS, as in the paper's Appendix D, or every region"
+    )
+    standardise: bool = stored_if_set(
+        False, "give each feature a mean of 0 and a variance of 1 over the training images, as frozen encoders' need"
+    )
+
+    def caveats(self) -> list[str]:
+        full = "Base has full attention. That is our extension: the paper's Appendix D keeps words from the regions."
+        standardised = "Base standardises its features. That is our extension."
+        return [full] * (self.attention == "full") + [standardised] * self.standardise
 
 
 class Block(nn.Module):
     """A post-norm transformer layer."""
 
     def __init__(
-        self, settings: BaseSettings, activation: type[nn.Module] = nn.ReLU, inner_dropout: bool = True
+        self, settings: TransformerSettings, activation: type[nn.Module] = nn.ReLU, inner_dropout: bool = True
     ) -> None:
         super().__init__()
         width, self.heads = settings.width, settings.heads
@@ -63,25 +81,34 @@ class Base(WordBackbone):
         self.width = width = settings.width
         self.lstm = nn.LSTM(settings.word_width, width // 2, batch_first=True, bidirectional=True)
         self.region_projection = nn.Linear(blueprint.feature_width, width)
+        self.standardise = Standardiser(blueprint.feature_width) if settings.standardise else None
         self.cls = nn.Parameter(torch.randn(width) / math.sqrt(width))
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
         classifier = nn.Linear(width, len(blueprint.answers))
         start_at_the_prior(classifier)
         self.head = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width, eps=1e-6), classifier)
 
+    def initialise(self, corpus: Corpus) -> None:
+        super().initialise(corpus)
+        if self.standardise:
+            self.standardise.measure(corpus)
+
     def encode_question(self, tokens: Tokens) -> Encoding:
         return Encoding(read_both_ways(self.lstm, self.embed_words(tokens.ids), tokens.mask)[0], tokens.mask)
 
     def encode_image(self, regions: Regions) -> Encoding:
         layout = Layout(regions.mask, known_count(regions.mask))
-        return Encoding(
-            layout.unpack(self.region_projection(layout.pack(regions.features).to(self.cls.dtype))), regions.mask
-        )
+        features = layout.pack(regions.features).to(self.cls.dtype)
+        if self.standardise:
+            features = self.standardise(features, layout.pack(regions.boxes))
+        return Encoding(layout.unpack(self.region_projection(features)), regions.mask)
 
     def fuse(self, question: Encoding, image: Encoding) -> Fused:
         states = torch.cat([self.cls.expand(len(question.mask), 1, -1), question.states, image.states], dim=1)
-        allowed, rows = bottleneck_mask(question.mask, image.mask), len(states)
-        count = known_count(question.mask, image.mask, more=rows)
+        allowed = bottleneck_mask(question.mask, image.mask)
+        if self.settings.attention == "full":
+            allowed = allowed[:, :1]  # what CLS sees
+        count = known_count(question.mask, image.mask, more=len(states))
         return single_stream(self, self.blocks, states, allowed, question.mask.shape[1], count)
 
     def logits(self, fused: Fused) -> Tensor:

@@ -10,9 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL.Image import Image
+from torch import Tensor
 from torch.nn import functional as F
 
+from compvqa.gpus import has_bf16
+from compvqa.mining.encoders.image_encoders import whole_photo
 from compvqa.sources.cache import Artefact, Busy, digest
+from compvqa.sources.errors import UserError
 from compvqa.sources.fingerprints import contents_fingerprint, file_hashes, model_fingerprint
 from compvqa.sources.io.hub import check_numbers, load_pretrained, loading_model
 from compvqa.sources.vision.conversion import ImageRegions, build_store_part
@@ -45,7 +49,7 @@ def extractor_name(settings: ExtractorSettings) -> str:
     """All that decides the features, since a checkpoint accepts only its own extractor's."""
     model = model_fingerprint(settings.model)
     if (kind := _kind(settings)) != "detector":
-        return f"{kind}:{model}:grid{settings.grid}"
+        return f"{kind}:{model}:grid{settings.grid}" + "+whole" * settings.whole_photo + "+fast" * settings.fast
     return f"detector:{model}:{settings.min_regions}-{settings.max_regions}@{settings.threshold}"
 
 
@@ -128,19 +132,19 @@ def _grid(settings: ExtractorSettings, device: str) -> Extract:
     check_numbers(settings.model, model.state_dict())
     # The whole photo is squashed in: a centre crop would lose objects and falsify the cells' boxes.
     config = timm.data.resolve_model_data_config(model) | {"crop_pct": 1.0, "crop_mode": "squash"}
-    transform, side = timm.data.create_transform(**config), settings.grid
-    cells = cell_boxes(side, side)
+    transform, dtype = timm.data.create_transform(**config), _number_type(settings, device)
+    model.to(dtype)
 
     @torch.inference_mode()
     def extract(photos: list[Image]) -> list[tuple[np.ndarray, np.ndarray]]:
-        maps = model.forward_features(torch.stack([transform(photo) for photo in photos]).to(device))
+        maps = model.forward_features(torch.stack([transform(photo) for photo in photos]).to(device, dtype))
+        whole = model.forward_head(maps, pre_logits=True) if settings.whole_photo else None
         if maps.ndim == 3:  # a transformer's tokens
             tokens = maps[:, getattr(model, "num_prefix_tokens", 0) :]
             maps = tokens.transpose(1, 2).unflatten(2, (round(tokens.shape[1] ** 0.5), -1))
         elif getattr(model, "output_fmt", "NCHW") == "NHWC":
             maps = maps.permute(0, 3, 1, 2)
-        pooled = F.adaptive_avg_pool2d(maps, side).flatten(2).transpose(1, 2)
-        return [(features, cells) for features in pooled.float().cpu().numpy()]
+        return _cells(maps, settings.grid, whole)
 
     return extract
 
@@ -150,22 +154,43 @@ def _encoder_grid(settings: ExtractorSettings, device: str) -> Extract:
     from transformers import AutoImageProcessor, AutoModel
 
     processor = AutoImageProcessor.from_pretrained(settings.model)
-    model = load_pretrained(AutoModel, settings.model, _KEY, fresh=["*pooler*"])[0]
-    model, cells = getattr(model, "vision_model", model).to(device).eval(), cell_boxes(settings.grid, settings.grid)
+    model, report = load_pretrained(AutoModel, settings.model, _KEY, fresh=["*pooler*"])
+    model = getattr(model, "vision_model", model).to(device).eval()
+    model = model.to(_number_type(settings, device)) if settings.fast else model
     crop = processor.crop_size if getattr(processor, "do_center_crop", False) else None
     squashed = {"size": {"height": crop["height"], "width": crop["width"]}, "do_center_crop": False} if crop else {}
 
     @torch.inference_mode()
     def extract(photos: list[Image]) -> list[tuple[np.ndarray, np.ndarray]]:
         pixels = processor(photos, return_tensors="pt", **squashed)["pixel_values"].to(device, model.dtype)
-        maps = model(pixel_values=pixels).last_hidden_state
+        outputs = model(pixel_values=pixels)
+        maps, whole = outputs.last_hidden_state, whole_photo(outputs, report) if settings.whole_photo else None
         if maps.ndim == 3:  # the patches come after any class or register tokens
             side = math.isqrt(maps.shape[1])
             maps = maps[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
-        pooled = F.adaptive_avg_pool2d(maps, settings.grid).flatten(2).transpose(1, 2)
-        return [(features, cells) for features in pooled.float().cpu().numpy()]
+        return _cells(maps, settings.grid, whole)
 
     return extract
+
+
+def _number_type(settings: ExtractorSettings, device: str) -> torch.dtype:
+    """Where bfloat16 is only emulated, it is slower than float32."""
+    is_native = torch.cpu._is_avx512_bf16_supported() if device == "cpu" else has_bf16(device)
+    return torch.bfloat16 if settings.fast and is_native else torch.float32
+
+
+def _cells(maps: Tensor, side: int, whole: Tensor | None) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Pool maps [B, width, H, W] to a grid, and append the vectors `whole` [B, width] with the photo as their box."""
+    pooled, boxes = F.adaptive_avg_pool2d(maps.float(), side).flatten(2).transpose(1, 2), cell_boxes(side, side)
+    if whole is not None:
+        if whole.shape[1] != maps.shape[1]:
+            raise UserError(
+                f"{_KEY} has a vector for the whole photo that is {whole.shape[1]} wide, and cells that are "
+                f"{maps.shape[1]} wide. Set data.features.from_photos.whole_photo=false."
+            )
+        pooled = torch.cat([pooled, whole[:, None].float()], dim=1)
+        boxes = np.vstack([boxes, np.array([[0, 0, 1, 1]], boxes.dtype)])
+    return [(features, boxes) for features in pooled.cpu().numpy()]
 
 
 def _detector(settings: ExtractorSettings, device: str) -> Extract:

@@ -15,19 +15,23 @@ from pydantic import PositiveInt
 from compvqa.mining.batching import Batches, placed
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.cost import Cost, Run, spread
+from compvqa.sources.errors import UserError
 from compvqa.sources.fingerprints import contents_fingerprint, model_fingerprint, texts_fingerprint
 from compvqa.sources.io.hub import check_numbers, load_pretrained, loading_model
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.shards import run_shards
 from compvqa.sources.vision.photos import load_photo
+from compvqa.sources.vision.store import VisualStore, covers_the_photo
 
 _SHARD_SIZE = 1024
-ImageLibrary = Literal["open_clip", "timm", "transformers", "mean_features"]
+ImageLibrary = Literal["open_clip", "timm", "transformers", "mean_features", "whole_photo"]
+_FROM_FEATURES = {"mean_features": "mean region features", "whole_photo": "the features of the whole photo"}
 Encode = Callable[[list[Image]], np.ndarray]
 
 
 class ImageEncoderSettings(Settings):
-    # What loads the model; `mean_features` averages the region features, and needs no model and no photos.
+    # What loads the model. Two need no model and no photos: `mean_features` averages the region features, and
+    # `whole_photo` takes the region that covers the photo, as `data.features.from_photos.whole_photo` adds.
     library: ImageLibrary = "open_clip"
     model: Text = "ViT-B-32-quickgelu"  # the model's name in that library, or its folder
     weights: Text = "openai"  # for `open_clip` only: the tag or file of the pre-trained weights
@@ -35,8 +39,8 @@ class ImageEncoderSettings(Settings):
 
     @property
     def label(self) -> str:
-        if self.library == "mean_features":
-            return "mean region features"
+        if self.library in _FROM_FEATURES:
+            return _FROM_FEATURES[self.library]
         return f"{self.library} {self.model}" + (f" ({self.weights})" if self.library == "open_clip" else "")
 
 
@@ -49,7 +53,7 @@ class ImageVectors:
 
     def __init__(self, settings: ImageEncoderSettings, key: str) -> None:
         self._settings, self._key = settings, key
-        self.reads_photos = settings.library != "mean_features"
+        self.reads_photos = settings.library not in _FROM_FEATURES
 
     def fetch(self) -> None:
         if self.reads_photos:
@@ -81,9 +85,20 @@ class ImageVectors:
             if self.reads_photos:
                 np.save(file, np.stack(encoder()(photos()[span])))
             else:
-                np.save(file, [corpus.store.mean_features(row) for row in store_rows[span]])
+                np.save(file, [self._from_features(corpus.store, row) for row in store_rows[span]])
 
         return run_shards("image_vectors", identity, math.ceil(len(store_rows) / _SHARD_SIZE), ".npy", write)
+
+    def _from_features(self, store: VisualStore, row: int) -> np.ndarray:
+        if self._settings.library == "mean_features":
+            return store.mean_features(row)
+        features, boxes = store.regions(row)
+        if not (covering := covers_the_photo(boxes)).any():
+            raise UserError(
+                f"{self._key}.library is whole_photo, but no region covers image {store.image_ids[row]}. Set it to "
+                "mean_features, or extract features with data.features.from_photos.whole_photo=true."
+            )
+        return features[covering][-1].astype("f4")
 
     def cost(self, corpus: Corpus, share: float, device: str) -> Cost:
         """Of that share of the training images."""
@@ -157,12 +172,14 @@ def _transformers(settings: ImageEncoderSettings) -> tuple[Any, Any, Any]:
 
     processor = AutoImageProcessor.from_pretrained(settings.model)
     model, report = load_pretrained(AutoModel, settings.model, "the image encoder's model", fresh=["*pooler*"])
-    # A classifier's checkpoint has no pooler, and transformers would give it random weights.
-    untrained_pooler = any("pooler" in name for name in report["missing_keys"])
 
     def forward(pixels: Any) -> Any:
-        outputs = getattr(model, "get_image_features", model)(pixel_values=pixels)
-        pooled = getattr(outputs, "pooler_output", None)
-        return outputs.last_hidden_state[:, 0] if pooled is None or untrained_pooler else pooled
+        return whole_photo(getattr(model, "get_image_features", model)(pixel_values=pixels), report)
 
     return model, lambda photo: processor(photo, return_tensors="pt")["pixel_values"][0], forward
+
+
+def whole_photo(outputs: Any, loading_report: dict[str, Any]) -> torch.Tensor:
+    """[B, width], from a model of transformers. A classifier's checkpoint has no pooler, which would then be random."""
+    pooled, is_random = getattr(outputs, "pooler_output", None), "pooler" in str(loading_report["missing_keys"])
+    return outputs.last_hidden_state[:, 0] if pooled is None or is_random else pooled.flatten(1)

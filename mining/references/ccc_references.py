@@ -29,6 +29,7 @@ from compvqa.sources.shards import join_arrays, run_shards
 
 _SHARD_SIZE = 4096
 _WORK_PER_PAIR = 2048  # as the width of a plain search that takes as long
+_SEARCHED = ("ccc", "matched")
 Beta = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -38,8 +39,9 @@ class ContextEncoderSettings(ImageEncoderSettings):
 
 
 class CccSettings(MiningSettings):
-    # How references are chosen: by the paper's `ccc` rule, at `random` as a control, or from the `authors`' files.
-    selection: Literal["ccc", "random", "authors"] = "ccc"
+    # How references are chosen: by the paper's `ccc` rule, at `random` as a control, from the `authors`' files, or
+    # `matched` in wording, which is our extension.
+    selection: Literal["ccc", "random", "authors", "matched"] = "ccc"
     positive_beta: Beta = 0.6  # the weight of the text's similarity in choosing positives; the image's has the rest
     # As `positive_beta`, for each of the two sets of negatives.
     negative_betas: list[Beta] = Field([0.7, 0.3], min_length=2, max_length=2)
@@ -70,9 +72,15 @@ class CccReferences(MiningStep):
     def reads_photos(self) -> bool:
         return self.settings.selection == "ccc" and self._images.reads_photos
 
+    def caveats(self) -> list[str]:
+        return ["The grounding references are matched in wording. That is our extension."] * (
+            self.settings.selection == "matched"
+        )
+
     def fetch(self, root: Path) -> None:
-        if self.settings.selection == "ccc":
+        if self.settings.selection in _SEARCHED:
             self._texts.fetch()
+        if self.settings.selection == "ccc":
             self._images.fetch()
 
     def check(self, corpus: Corpus) -> None:
@@ -82,14 +90,14 @@ class CccReferences(MiningStep):
     def costs(self, mine: Mine, missing: Missing | None) -> list[Cost]:
         """A question has about one mention. Which vectors the cache has is not known until the search begins."""
         settings, train, share = self.settings, mine.corpus.train, share_left(missing, "ccc_search")
-        if settings.selection != "ccc" or not share:
+        if settings.selection not in _SEARCHED or not share:
             return []
         targets, kept = round(share * len(train)), settings.positives + settings.negatives
         search = partial(search_trial, len(train), _WORK_PER_PAIR, kept, mine.device)
         shards = math.ceil(targets / _SHARD_SIZE)
         return [
             self._texts.cost(train.distinct_texts()[0], share == 1, mine.device),
-            self._images.cost(mine.corpus, share == 1, mine.device),
+            self._images.cost(mine.corpus, share == 1 and settings.selection == "ccc", mine.device),
             Cost("finding grounding references", targets, "questions", search, shards=shards, is_light=True),
         ]
 
@@ -117,6 +125,11 @@ class CccReferences(MiningStep):
         if settings.selection == "ccc":
             key |= {"text": settings.text_encoder.identity(), "images": self._images.identity(mine.corpus)}
             source = f"{settings.text_encoder.label} and {settings.image_encoder.label}"
+        if settings.selection == "matched":
+            key["text"], source = (
+                settings.text_encoder.identity(),
+                f"wording, matched with {settings.text_encoder.label}",
+            )
         targets = np.flatnonzero(mentions.present)
         search = cache(lambda: self._searcher(mine, mentions, targets, key))
 
@@ -151,7 +164,9 @@ class CccReferences(MiningStep):
         masked = [masked_text(questions[at], mentions.spans(mention)) for mention, at in enumerate(mentions.row)]
         shared = (masked[mention] for mention in np.flatnonzero(mentions.concept < mentions.common))
         text_vectors, text = self._texts.encode([masked[mention] for mention in targets], shared, mine.device)
-        image_vectors = unit_vectors(self._images.shards(mine.corpus, key["images"], mine.device), mine.device)
+        image_vectors, is_matched = torch.empty(0), settings.selection == "matched"
+        if not is_matched:
+            image_vectors = unit_vectors(self._images.shards(mine.corpus, key["images"], mine.device), mine.device)
         arrays = {"row": row, "concept": concept, "text": text, "image": table.image_numbers[row]}
         contexts = Contexts(
             **{name: torch.tensor(array, device=mine.device).long() for name, array in arrays.items()},
@@ -162,7 +177,9 @@ class CccReferences(MiningStep):
 
         def search(span: slice) -> tuple[np.ndarray, np.ndarray]:
             found = [
-                contexts.search(block, settings.positive_beta, settings.negative_betas, *counts)
+                contexts.matched(block, *counts)
+                if is_matched
+                else contexts.search(block, settings.positive_beta, settings.negative_betas, *counts)
                 for block in blocks(span, max(len(targets), len(table)), "finding references")
             ]
             positives, negatives = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))

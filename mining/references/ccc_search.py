@@ -74,6 +74,31 @@ class Contexts:
         most_similar = [_best(image.lerp(text, beta), negatives) for beta in negative_betas]
         return least_similar, torch.stack(most_similar, dim=1)
 
+    def matched(self, block: slice, positives: int, negatives: int) -> tuple[Tensor, Tensor]:
+        """As `search`, by wording alone, so that wording cannot tell the positive. This is our extension.
+
+        The positives are the concept's mentions on other images that are worded most like the target. For each, the
+        negatives are the two mentions of other concepts that are just less and just more like the target than it is.
+        """
+        numbers = torch.arange(len(self.row), device=self.row.device)
+        # Many questions share a wording. Each target orders those in a way of its own.
+        ties = (numbers[block, None] + 1) * (numbers * 40_503 % 65_521) % 65_521 * (1e-4 / 65_521)
+        similarity = _columns(_similarities(self.text_vectors, self.text[block]), self.text) + ties
+        elsewhere = self.image != self.image[block, None]
+        found = _best(
+            similarity.masked_fill(~elsewhere | (self.concept != self.concept[block, None]), _BARRED), positives
+        )
+        turns = torch.arange(negatives, device=found.device) % (found >= 0).sum(dim=1, keepdim=True).clamp(min=1)
+        wanted = similarity.gather(1, found.gather(1, turns).clamp(min=0))
+
+        allowed = elsewhere
+        for place, concept in self.mentioned[self.row[block]].nonzero().tolist():
+            allowed[place] &= ~self.mentioned[self.row, concept]
+        ranked, order = similarity.masked_fill(~allowed, _BARRED).sort(dim=1)
+        above, first = torch.searchsorted(ranked, wanted), (~allowed).sum(dim=1, keepdim=True)
+        nearest = [order.gather(1, torch.maximum(above - less, first).clamp(max=len(numbers) - 1)) for less in (1, 0)]
+        return found, self.row[torch.stack(nearest, dim=1)].masked_fill(~allowed.any(dim=1)[:, None, None], -1)
+
 
 def _similarities(vectors: Tensor, queries: Tensor) -> Tensor:
     distinct, places = queries.unique(return_inverse=True)

@@ -7,14 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Annotated, Any, BinaryIO, Literal
 
 import numpy as np
 import pyarrow as pa
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from compvqa.mining.references.author_references import author_mentions, require_author_labels
-from compvqa.mining.references.spacy_models import DEFAULT_MODEL, load_tagger
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.mining.tables import questions_at
 from compvqa.sources.cache import Artefact, build_once, digest
@@ -26,10 +25,11 @@ from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
 from compvqa.sources.io.files import locate, read_lines
 from compvqa.sources.language.concept_words import ConceptMatcher, plurals, singular, words_of
 from compvqa.sources.language.content_words import UNGROUNDABLE
+from compvqa.sources.language.spacy_models import DEFAULT_MODEL, load_tagger
 from compvqa.sources.progress import progress
 from compvqa.sources.questions.mentions import Mentions
 from compvqa.sources.questions.skills import implies_absence
-from compvqa.sources.settings import Text
+from compvqa.sources.settings import Text, stored_if_set
 from compvqa.sources.shards import run_shards
 
 _SHARD_SIZE = 20_000
@@ -44,6 +44,9 @@ class ConceptSettings(MiningSettings):
     # For `spacy` only: how many of the commonest nouns to take, before the ungroundable ones are removed.
     size: PositiveInt = 400
     exclude: list[str] = []  # for `spacy` only: nouns to remove, beside the built-in ungroundable ones
+    min_noun_share: Annotated[float, Field(ge=0, le=1)] = stored_if_set(
+        0.0, "for `spacy` only: leave out a word, such as `can`, that is a noun in less than this share of its uses"
+    )
     file: Text = "concepts.txt"  # for `file` only: a text file with one concept per line
 
 
@@ -118,6 +121,9 @@ class Concepts(MiningStep):
             nouns.update(json.loads(path.read_bytes()))
         commonest = sorted(nouns, key=lambda noun: (-nouns[noun], noun))[: self.settings.size]
         excluded = {*UNGROUNDABLE.split(), *self.settings.exclude}
+        if share := self.settings.min_noun_share:
+            words = Counter(word for text, count in zip(texts, uses, strict=True) for word in words_of(text) * count)
+            excluded |= {x for x in commonest if nouns[x] < share * sum(words[form] for form in {x, *plurals(x)})}
         return [noun for noun in _without_plurals(commonest) if noun not in excluded and len(noun) > 1]
 
 

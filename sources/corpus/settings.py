@@ -22,6 +22,9 @@ class GroundingSettings(Settings):
     boxes: dict[str, Text] = {}
     k: list[PositiveInt] = [1, 5]  # the ranks at which recall is reported
     max_cases: NonNegativeInt = 2000  # the most mentions sampled from each split; 0 turns grounding recall off
+    occlusion: bool = stored_if_set(
+        False, "also rank the regions by how much hiding each one changes the model's summary; it takes a pass for each"
+    )
 
 
 class CorpusSettings(Settings):

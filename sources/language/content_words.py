@@ -1,9 +1,11 @@
 """The words of a question that may name something in its picture."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
-from compvqa.sources.language.concept_words import ConceptMatcher
+from compvqa.sources.language.concept_words import ConceptMatcher, plurals, singular, words_of
 
 # Model-labelled: frequent nouns of VQA and GQA questions that name no thing in a picture.
 UNGROUNDABLE = """
@@ -20,8 +22,10 @@ _FUNCTION_WORDS = """
     a about above all also an and any appear appears are around at be behind being below beside between both but by
     called can could did different do does either for from has have he her here his how if in inside is it its large
     likely looks made many much near next no not of on or other over s same see seem seen she shown small that the
+    been had than up down out off will should like while when
     their there these they think this those to under visible was were what where which who whose why with would you
 """
+_AFTER_THE = 0.25  # of a word's uses
 _NOT_CONCEPTS = frozenset((UNGROUNDABLE + _FUNCTION_WORDS).split())
 
 
@@ -35,3 +39,12 @@ class ConceptSpans:
         if self._matcher:
             return list(dict.fromkeys((mention.start, mention.end) for mention in self._matcher.mentions(text)))
         return [word.span() for word in re.finditer(r"[^\W\d_]+", text) if word[0].lower() not in _NOT_CONCEPTS]
+
+
+def likely_things(texts: Iterable[str]) -> list[str]:
+    """The words that often follow "the", in the singular. This needs no tagger, and leaves out verbs and adjectives."""
+    pairs = [pair for text in texts for pair in pairwise(["", *words_of(text)])]
+    uses, named = Counter(word for _, word in pairs), Counter(word for before, word in pairs if before == "the")
+    things = [word for word in named if named[word] >= _AFTER_THE * uses[word] and word not in _NOT_CONCEPTS]
+    covered = {form for word in (*things, *_NOT_CONCEPTS) for form in plurals(word)}
+    return sorted({singular(word) for word in things if word not in covered})

@@ -1,4 +1,4 @@
-"""Word vectors from GloVe's text format."""
+"""Word vectors from GloVe's text format, in which a spaCy pipeline's are stored too."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,18 +8,43 @@ import numpy as np
 
 from compvqa.sources.cache import build_once
 from compvqa.sources.errors import UserError
-from compvqa.sources.fingerprints import texts_fingerprint, verified_sha256
+from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint, verified_sha256
 from compvqa.sources.io.download import cached_download, is_url
 from compvqa.sources.io.files import bounded_lines, find_file, locate, open_utf8
 from compvqa.sources.io.limits import MAX_LINE_BYTES
+from compvqa.sources.language import spacy_models
 from compvqa.sources.progress import progress
+
+SPACY = "spacy:"  # before the name of a pipeline
+_SPACY_WORDS = 100_000
 
 
 def glove_file(name: str, root: Path, key: str = "The word vectors") -> Path:
-    """A path, or a URL; a copy of the URL's file in the data root is used if there is one."""
+    """A path, `spacy:PIPELINE`, or a URL; a copy of the URL's file in the data root is used if there is one."""
+    if name.startswith(SPACY):
+        return _spacy_file(name.removeprefix(SPACY), key)
     if not is_url(name):
         return locate(name, root, key)
     return find_file(root, name.rpartition("/")[2].removesuffix(".zip") + ".txt") or cached_download(name)
+
+
+def _spacy_file(pipeline: str, key: str) -> Path:
+    """Its commonest words in lower case, which are the only ones that a word-level tokeniser asks for."""
+
+    def write(folder: Path) -> dict[str, Any]:
+        vocabulary = spacy_models.load_tagger(pipeline).vocab
+        words = ((vocabulary.strings[code], row) for code, row in vocabulary.vectors.key2row.items())
+        kept = [(word, row) for word, row in words if word == word.lower() and word.split() == [word]][:_SPACY_WORDS]
+        if not kept:
+            raise UserError(f"{key}: spaCy's {pipeline} has no word vectors. en_core_web_lg has.")
+        numbers = " %.4f" * vocabulary.vectors.shape[1]
+        with (folder / "vectors.txt").open("w", encoding="utf-8") as file:
+            for word, row in progress(kept, f"converting {pipeline}", unit=" words"):
+                print(word + numbers % tuple(vocabulary.vectors.data[row].tolist()), file=file)
+        return {"source": pipeline, "words": len(kept)}
+
+    content = {"pipeline": model_fingerprint(pipeline), "version": spacy_models.VERSION, "words": _SPACY_WORDS}
+    return build_once("word_vectors", content, write).folder / "vectors.txt"
 
 
 def glove_vectors(

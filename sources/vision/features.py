@@ -14,7 +14,7 @@ from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import file_hashes, sizes_fingerprint, texts_fingerprint, verified_sha256
 from compvqa.sources.io.files import find_file, locate
 from compvqa.sources.registry import data_set_class
-from compvqa.sources.settings import Settings, Text
+from compvqa.sources.settings import Settings, Text, stored_if_set
 from compvqa.sources.vision.conversion import RegionReader, build_store_part
 from compvqa.sources.vision.feature_files import hdf5_chunks, npz_files, read_gqa_hdf5, read_npz_folder, read_tsv
 from compvqa.sources.vision.store import VisualStore, check_agreement
@@ -25,6 +25,13 @@ class ExtractorSettings(Settings):
     library: Literal["timm", "transformers"] = "timm"
     model: Text = "resnet101.tv_in1k"  # the model's name in that library, or its folder
     grid: PositiveInt = 7  # unless it is a detector: cells along each side of the grid
+    whole_photo: bool = stored_if_set(
+        False, "unless it is a detector: add the model's vector for the whole photo, as a last region"
+    )
+    fast: bool = stored_if_set(
+        False,
+        "unless it is a detector: compute in bfloat16 where the CPU or GPU has it, which changes features slightly",
+    )
     threshold: float = Field(0.2, ge=0, le=1)  # for a detector only: the confidence that an object needs
     min_regions: PositiveInt = 10  # for a detector only: the fewest objects kept per photo, even below the threshold
     max_regions: PositiveInt = 100  # for a detector only: the most objects kept per photo

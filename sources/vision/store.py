@@ -150,3 +150,8 @@ Extract = Callable[[Sequence[dict[str, Path]]], VisualStore]
 
 def _map(part: Artefact, name: str, dtype: str, width: int) -> np.ndarray:
     return np.asarray(np.memmap(part.folder / name, dtype, "r")).reshape(-1, width)
+
+
+def covers_the_photo(boxes: Any) -> Any:
+    """[...] from boxes [..., 4] in 0..1, as an array or a tensor."""
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1]) > 0.999

@@ -30,7 +30,8 @@ class WordSettings(BackboneSettings):
 
     pretrained: None = None  # this backbone has no pre-trained weights
     pixels: None = None  # this backbone reads region features, not photos
-    # The path or URL of the GloVe vectors that word embeddings start from; null for random ones.
+    # The path or URL of the GloVe vectors that word embeddings start from, or `spacy:en_core_web_lg` for those of a
+    # spaCy pipeline; null for random ones.
     glove: Text | None = "https://nlp.stanford.edu/data/glove.840B.300d.zip"
     extra_words: Text | None = None  # a text file of words to add to the vocabulary of the training questions
     word_width: PositiveInt = 300  # the width of the word embeddings, which must be that of the GloVe vectors

@@ -126,3 +126,46 @@ def test_hold_outs_share_embeddings(cold_cache, monkeypatch, tmp_path):
     assert result.mined["concepts"].report["concepts"][-1] == "plate"
     assert first
     assert not first & set(encoded)
+
+
+def test_matched_negatives_are_as_like_the_target_as_its_positives_are():
+    import torch
+
+    from compvqa.mining.references.ccc_search import Contexts
+
+    torch.manual_seed(0)
+    numbers, concept = torch.arange(600), torch.randint(6, (600,))
+    mentioned = torch.nn.functional.one_hot(concept).bool()
+    mentioned[::3, 0] = True
+    vectors = torch.nn.functional.normalize(torch.randn(600, 4), dim=1)
+    contexts = Contexts(numbers, concept, numbers, numbers // 2, vectors, torch.empty(0), mentioned)
+    positives, negatives = contexts.matched(slice(10, 40), 5, 5)
+    for target, found, others in zip(range(10, 40), positives, negatives, strict=True):
+        likeness, elsewhere = vectors @ vectors[target], numbers // 2 != target // 2
+        best = likeness[(concept == concept[target]) & elsewhere].topk(5).values
+        torch.testing.assert_close(likeness[found], best, atol=2e-4, rtol=0)
+        allowed = elsewhere & ~(mentioned & mentioned[target]).any(dim=1)
+        assert (concept[found] == concept[target]).all()
+        assert allowed[others].all()
+        nearest = (likeness[allowed] - best[:, None]).abs().amin(dim=1)
+        torch.testing.assert_close((likeness[others] - best).abs().amin(dim=0), nearest, atol=3e-4, rtol=0)
+
+
+def test_concepts_and_a_reports_own_are_things_on_real_questions(samples):
+    from compvqa.mining import Mine
+    from compvqa.mining.references.concepts import Concepts, ConceptSettings
+    from compvqa.sources.corpus import open_corpus
+    from compvqa.sources.corpus.settings import CorpusSettings
+    from compvqa.sources.language.content_words import likely_things
+
+    corpus = open_corpus(
+        CorpusSettings(name="vqa2", root=f"{samples}/vqa2-mini"), training=True, images=False, extract=print
+    )
+    every, nouns = (
+        set(Concepts(ConceptSettings(size=2000, min_noun_share=share)).build(Mine(corpus)).report["concepts"])
+        for share in (0, 0.3)
+    )
+    assert {"holding"} <= every - nouns
+    for things in (nouns, set(likely_things(corpus.train.stream("text")))):
+        assert {"man", "dog", "train", "plate"} <= things
+        assert not {"been", "can", "holding", "wearing", "taken", "men"} & things

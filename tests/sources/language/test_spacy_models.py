@@ -1,4 +1,4 @@
-from compvqa.mining.references import spacy_models
+from compvqa.sources.language import spacy_models
 
 
 def test_micromambas_error_is_shown_before_the_release_is_tried(tmp_path, monkeypatch, capsys):
@@ -7,5 +7,5 @@ def test_micromambas_error_is_shown_before_the_release_is_tried(tmp_path, monkey
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(spacy_models, "cached_download", lambda url: tmp_path / "wheel")
     monkeypatch.setattr(spacy_models, "unpack", lambda archive, folder: {})
-    assert spacy_models._fetch(tmp_path)["source"].endswith(".whl")
+    assert spacy_models._fetch("en_core_web_sm", tmp_path)["source"].endswith(".whl")
     assert "(exit status 3):\nthe mirror is down\n" in capsys.readouterr().err

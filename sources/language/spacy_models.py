@@ -1,7 +1,8 @@
-"""Loads a spaCy pipeline, fetching the small English one into the cache if it is not installed."""
+"""Loads a spaCy pipeline, fetching an English one into the cache if it is not installed."""
 
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,8 @@ from compvqa.sources.io.download import cached_download, unpack
 from compvqa.sources.progress import notice
 
 DEFAULT_MODEL = "en_core_web_sm"
-_VERSION = "3.8.0"
-_RELEASE = f"{DEFAULT_MODEL}-{_VERSION}"
-_WHEEL = f"https://github.com/explosion/spacy-models/releases/download/{_RELEASE}/{_RELEASE}-py3-none-any.whl"
+VERSION = "3.8.0"
+_FETCHABLE = (DEFAULT_MODEL, "en_core_web_md", "en_core_web_lg")
 
 
 def load_tagger(name: str) -> Any:
@@ -21,26 +21,29 @@ def load_tagger(name: str) -> Any:
     import spacy
 
     source: str | Path = name
-    if name == DEFAULT_MODEL and not spacy.util.is_package(name):
-        source = build_once("spacy", {"model": _RELEASE}, _fetch).folder / DEFAULT_MODEL / _RELEASE
+    if name in _FETCHABLE and not spacy.util.is_package(name):
+        release = f"{name}-{VERSION}"
+        source = build_once("spacy", {"model": release}, partial(_fetch, name)).folder / name / release
     try:
         return spacy.load(source, exclude=["parser", "ner"])
     except OSError as error:
         raise UserError(f"Cannot load spaCy's '{name}'. Run `python -m spacy download {name}`.") from error
 
 
-def _fetch(folder: Path) -> dict[str, Any]:
+def _fetch(name: str, folder: Path) -> dict[str, Any]:
     """From conda-forge where micromamba is at hand, since clusters often mirror it; else from spaCy's release."""
-    notice(f"Fetching spaCy's {DEFAULT_MODEL}.")
+    notice(f"Fetching spaCy's {name}.")
+    release = f"{name}-{VERSION}"
+    wheel = f"https://github.com/explosion/spacy-models/releases/download/{release}/{release}-py3-none-any.whl"
     if micromamba := shutil.which("micromamba"):
-        package, prefix = f"spacy-model-{DEFAULT_MODEL}={_VERSION}", folder / "prefix"
+        package, prefix = f"spacy-model-{name}={VERSION}", folder / "prefix"
         options = ["--yes", "--no-deps", "--always-copy", "--channel", "conda-forge"]
         command = [micromamba, "create", "--prefix", str(prefix), *options, package]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if found := next(prefix.glob(f"**/{DEFAULT_MODEL}/{_RELEASE}"), None):
-            found.parent.rename(folder / DEFAULT_MODEL)
+        if found := next(prefix.glob(f"**/{name}/{release}"), None):
+            found.parent.rename(folder / name)
             return {"source": "conda-forge"}
         said = (done.stderr or done.stdout).strip()
-        notice(f"micromamba did not provide {package} (exit status {done.returncode}):\n{said}\nTrying {_WHEEL}.")
-    unpack(cached_download(_WHEEL), folder)
-    return {"source": _WHEEL}
+        notice(f"micromamba did not provide {package} (exit status {done.returncode}):\n{said}\nTrying {wheel}.")
+    unpack(cached_download(wheel), folder)
+    return {"source": wheel}
