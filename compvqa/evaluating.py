@@ -29,7 +29,7 @@ from compvqa.run.folder.inputs import FILE, added_or_gone, changed_inputs
 from compvqa.run.history import History
 from compvqa.run.notes import notes_on_initial_weights
 from compvqa.run.restoring import checkpoint_facts, restored_backbone
-from compvqa.run.results import mined_concepts
+from compvqa.run.results import FACTS_OF_TRAINING, mined_concepts
 from compvqa.run.zero_shot import zero_shot_outputs
 from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.errors import UserError, some_of
@@ -67,7 +67,7 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
     history = history if name == "best" else history.without_selection()
     history.check(corpus)
 
-    stopped = {"stopped_at": manifest["stopped_at"]} if manifest.get("stopped_at") else {}
+    stated = {key: manifest[key] for key in FACTS_OF_TRAINING if manifest.get(key)}
     of_training = ("mining.", FILE, *(f"{kind}.{trained.config.data.train}" for kind in ("questions", "features")))
     inputs = corpus.fingerprints() | other_inputs(experiment, corpus)
     other_data = [key for key in changed_inputs(inputs, manifest) if key != "answers"]
@@ -75,7 +75,7 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
     evaluation = Evaluation(
         experiment,
         corpus,
-        checkpoint_facts(trained, name, checkpoint, manifest["sources"]) | stopped,
+        checkpoint_facts(trained, name, checkpoint, manifest["sources"]) | stated,
         history,
         manifest["mining"],
         trained_on={key: value for key, value in manifest["data"].items() if key.startswith(of_training)},

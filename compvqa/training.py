@@ -17,7 +17,7 @@ from compvqa.preparation import checked_corpus, history_of, initial_backbone, mi
 from compvqa.run.answering import run_model
 from compvqa.run.fitting import Fitting
 from compvqa.run.folder import RunFolder
-from compvqa.run.results import mined_concepts, write_results
+from compvqa.run.results import FACTS_OF_TRAINING, mined_concepts, write_results
 from compvqa.sources.progress import launcher_rank, notice
 
 
@@ -74,6 +74,6 @@ def _train(experiment: Experiment, run: RunFolder, callbacks: tuple[Any, ...]) -
             outputs = run_model(fitting.trainer, fitting.module, fitting.data, mined_concepts(prepared.reports))
             if first_rank:
                 metrics = write_results(run, experiment, corpus, outputs, facts, fitting.history)
-                run.update(stopped_at=facts.get("stopped_at"))
+                run.update(**{key: facts.get(key) for key in FACTS_OF_TRAINING})
                 run.finish()
                 fitting.log_results(metrics, list(outputs.examples))

@@ -63,6 +63,10 @@ class Regulariser(Callback, ABC):
         """What a reader of the run's results must know about these settings."""
         return []
 
+    def findings(self, checks: Mapping[str, float]) -> list[str]:
+        """Notes for the results, from the last figures that it logged as `check/<its name>/<figure>`, if any."""
+        return []
+
     def approximations(self) -> list[str]:
         """Short names for the cheaper methods that these settings use. Reports and W&B add them to the run's name."""
         return []

@@ -143,6 +143,16 @@ class RunLogger(Logger):
             self.rows += 1
             self._tell_wandb(lambda run: run.log(row))
 
+    def last_checks(self) -> dict[str, dict[str, float]]:
+        """The last value of each `check/<regulariser>/<figure>`, also from before a resume."""
+        checks: dict[str, dict[str, float]] = {}
+        for line in self._log.read_text().splitlines() if self._log else ():
+            for key, value in json.loads(line).items() if '"check/' in line else ():
+                if key.startswith("check/"):
+                    name, _, figure = key.removeprefix("check/").rpartition("/")
+                    checks.setdefault(name, {})[figure] = value
+        return checks
+
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The config reaches W&B in `start`."""
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from compvqa.callbacks.skills_concepts.auxiliary import AuxiliaryRegulariser, ReferenceLossSettings
+from compvqa.callbacks.skills_concepts.auxiliary import ReferenceLossSettings
+from compvqa.callbacks.skills_concepts.self_check import CheckedRegulariser
 from compvqa.datamodules import Draws, Loader, Regions, Step, Tokeniser, Tokens
 from compvqa.lightning_modules import Backbone, TaskPass, Term
 from compvqa.losses import grounding_loss
@@ -89,7 +90,7 @@ def _one_of(candidates: np.ndarray, valid: np.ndarray, rng: np.random.Generator)
     return np.take_along_axis(candidates, place[..., None], axis=-1)[..., 0]
 
 
-class ConceptGrounding(AuxiliaryRegulariser):
+class ConceptGrounding(CheckedRegulariser):
     """The skills paper's grounding loss: a masked concept's state must match that concept in a positive reference."""
 
     default_name = "grounding"

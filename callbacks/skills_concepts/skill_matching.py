@@ -10,7 +10,8 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
-from compvqa.callbacks.skills_concepts.auxiliary import AuxiliaryRegulariser, ReferenceLossSettings
+from compvqa.callbacks.skills_concepts.auxiliary import ReferenceLossSettings
+from compvqa.callbacks.skills_concepts.self_check import CheckedRegulariser
 from compvqa.datamodules import Draws, Loader, Step
 from compvqa.datamodules.batches import Samples
 from compvqa.lightning_modules import Backbone, TaskPass, Term
@@ -53,7 +54,7 @@ class SkillDraws:
         return load.samples(np.hstack(groups)[step.own].ravel())
 
 
-class SkillMatching(AuxiliaryRegulariser):
+class SkillMatching(CheckedRegulariser):
     """The skills paper's skill matching: a question's summary must be closest to that of one with the same skill."""
 
     default_name = "skill"

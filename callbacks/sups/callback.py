@@ -99,7 +99,10 @@ class Sups(Regulariser):
 
     def caveats(self) -> list[str]:
         shortcut = self.settings.shortcut
-        return [f"SUPS with shortcut={shortcut} is a cheaper method, not the paper's."] * (shortcut != "none")
+        cheaper = [f"SUPS with shortcut={shortcut} is a cheaper method, not the paper's."] * (shortcut != "none")
+        return cheaper + ["SUPS aligns its supports by token. That is our extension."] * (
+            self.settings.alignment == "token"
+        )
 
     def approximations(self) -> list[str]:
         return [self.settings.shortcut] * (self.settings.shortcut != "none")

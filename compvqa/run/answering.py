@@ -44,15 +44,15 @@ class Outputs:
     raw_answers: dict[str, list[str]] = field(default_factory=dict)  # before they were normalised
     notes: list[str] = field(default_factory=list)
     cut_questions: dict[str, float] = field(default_factory=dict)
+    shuffled: dict[str, list[str]] = field(default_factory=dict)  # the answers with other questions' images
 
 
 def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule, concepts: list[str] | None = None) -> Outputs:
     """Every rank takes part, and gets every answer. The first rank alone measures grounding."""
-    answers, grounding, examples = {}, {}, {}
-    for split in data.corpus.settings.evaluation_splits:
-        data.test_split = split
-        trainer.test(module, datamodule=data, verbose=False)
-        answers[split] = module.answers
+    answers, settings, shuffled, grounding, examples = _answers(trainer, module, data), data.settings, {}, {}, {}
+    if settings.controls and not settings.shuffle_images:
+        data.settings = settings.model_copy(update={"shuffle_images": True})
+        shuffled, data.settings = _answers(trainer, module, data), settings
     if trainer.is_global_zero and not data.settings.shuffle_images:
         backbone = module.backbone.to(trainer.strategy.root_device)
         examples = sample_examples(backbone, data.corpus, concepts)
@@ -63,14 +63,32 @@ def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule, concepts
         {split: rate(each, np.bincount(rows).tolist()) for split, (each, rows) in texts.items()}
         for rate in (data.tokeniser.unknown_rate, data.tokeniser.cut_rate)
     )
-    return Outputs(answers, grounding, unknown, examples, cut_questions=cut)
+    return Outputs(answers, grounding, unknown, examples, cut_questions=cut, shuffled=shuffled)
+
+
+def _answers(trainer: Trainer, module: VqaModule, data: VqaDataModule) -> dict[str, list[str]]:
+    answers = {}
+    for split in data.corpus.settings.evaluation_splits:
+        data.test_split = split
+        trainer.test(module, datamodule=data, verbose=False)
+        answers[split] = module.answers
+    return answers
 
 
 def _grounding(backbone: Backbone, corpus: Corpus, split: str) -> dict[str, Any] | None:
     if not (cases := grounding_cases(corpus, split)):
         return None
-    rankings, table, rows = rank_cases(backbone, corpus, split, cases), corpus.tables[split], [c.row for c in cases]
+    table, rows, settings = corpus.tables[split], [case.row for case in cases], corpus.settings.grounding
     mentions = {name: table.values(name, rows) for name in ("id", "image_id", "text")}
     mentions["text"] = [text[slice(*case.span)] for text, case in zip(mentions["text"], cases, strict=True)]
-    mentions["rank"] = [int(ranking.argmax()) + 1 if ranking.any() else None for ranking in rankings]
-    return {"recall": grounding_recall(rankings, corpus.settings.grounding.k), "mentions": mentions}
+    rankings = rank_cases(backbone, corpus, split, cases)
+    mentions["rank"], recall = _ranks(rankings), grounding_recall(rankings, settings.k)
+    if settings.occlusion:
+        rankings = rank_cases(backbone, corpus, split, cases, by_occlusion=True)
+        mentions["occlusion_rank"], found = _ranks(rankings), grounding_recall(rankings, settings.k)
+        recall |= {f"occlusion_at_{k}": found[f"at_{k}"] for k in settings.k}
+    return {"recall": recall, "mentions": mentions}
+
+
+def _ranks(rankings: list[np.ndarray]) -> list[int | None]:
+    return [int(ranking.argmax()) + 1 if ranking.any() else None for ranking in rankings]

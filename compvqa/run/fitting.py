@@ -145,7 +145,7 @@ class Fitting:
         if self._ended_early or self.trainer.should_stop:
             last, planned = self._run.checkpoint("last"), self._schedule.validations[-1]
             facts |= {"stopped_at": last[SECTION]["task_step"]} if _stopped_early(last, planned) else {}
-        return facts
+        return facts | ({"self_checks": checks} if (checks := self._logger.last_checks()) else {})
 
     def log_results(self, metrics: Mapping[str, dict[str, Any]], example_splits: Sequence[str]) -> None:
         breakdowns = scorer_of(self._experiment.config.data.data_set).breakdowns

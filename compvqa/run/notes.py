@@ -17,6 +17,7 @@ from compvqa.sources.questions.holdout import MIN_TEST, HoldOut
 def notes_on_the_run(experiment: Experiment, entry: str) -> Iterator[str]:
     config = experiment.config
     yield from (note for regulariser in experiment.regularisers for note in regulariser.caveats())
+    yield from (note for step in experiment.mining.values() for note in step.caveats())
     if stand_in := config.data.stand_in:
         yield from stand_in.notes(entry)
     elif config.preset and issubclass(experiment.backbone_class, Backbone):
@@ -24,6 +25,12 @@ def notes_on_the_run(experiment: Experiment, entry: str) -> Iterator[str]:
         what = "shrinks the recipe" if experiment.backbone_settings.published() else f"is a small model{start}"
         yield f"preset={config.preset} {what}: no reproduction of a paper."
     yield from config.data.data_set.notes(entry)
+
+
+def notes_on_self_checks(experiment: Experiment, checks: Mapping[str, Mapping[str, float]]) -> list[str]:
+    return [
+        note for each in experiment.regularisers if each.name in checks for note in each.findings(checks[each.name])
+    ]
 
 
 def notes_on_the_data(

@@ -42,6 +42,21 @@ def _ranked_regions(
 
 
 @torch.no_grad()
+def _ranked_by_occlusion(backbone: Backbone, tokens: Tokens, regions: Regions) -> list[list[Tensor | None]]:
+    """Per row, its real regions by how far the summary moves when one is replaced by the mean of the others."""
+    tokens, regions = move_data_to_device((tokens, regions), next(backbone.parameters()).device)
+    features, mask = regions.features.float() * regions.mask[..., None], regions.mask
+    others = (features.sum(dim=1, keepdim=True) - features) / (mask.sum(dim=1) - 1).clamp(min=1)[:, None, None]
+    summary, changes = backbone.eval()(tokens, regions).summary, []
+    for place in range(mask.shape[1]):
+        hidden = regions.features.clone()
+        hidden[:, place] = others[:, place] * mask[:, place, None]
+        changes.append((backbone(tokens, regions._replace(features=hidden)).summary - summary).float().norm(dim=1))
+    rows = zip(torch.stack(changes, dim=1).cpu(), mask.cpu(), strict=True)
+    return [[change[real].argsort(descending=True, stable=True)] for change, real in rows]
+
+
+@torch.no_grad()
 def _located(backbone: Backbone, images: Regions) -> Regions:
     return move_data_to_device(backbone.eval().as_regions(images), torch.device("cpu"))
 
@@ -62,14 +77,20 @@ def ground_words(
     ]
 
 
-def rank_cases(backbone: Backbone, corpus: Corpus, split: str, cases: Sequence[GroundingCase]) -> list[np.ndarray]:
-    """Per case, which of its image's regions are correct, the most similar first."""
+def rank_cases(
+    backbone: Backbone, corpus: Corpus, split: str, cases: Sequence[GroundingCase], by_occlusion: bool = False
+) -> list[np.ndarray]:
+    """Per case, which of its image's regions are correct, the highest ranked first."""
     load, rankings = Loader(corpus, split, backbone.tokeniser), []
     for start in range(0, len(cases), _BATCH_SIZE):
         chunk = cases[start : start + _BATCH_SIZE]
         _, tokens, regions, _ = load.samples(np.array([case.row for case in chunk]))
         regions = _located(backbone, regions)
-        for row, (order,) in enumerate(_ranked_regions(backbone, tokens, regions, [[case.span] for case in chunk])):
+        if by_occlusion:
+            orders = _ranked_by_occlusion(backbone, tokens, regions)
+        else:
+            orders = _ranked_regions(backbone, tokens, regions, [[case.span] for case in chunk])
+        for row, (order,) in enumerate(orders):
             correct = correct_regions(regions.boxes[row][regions.mask[row]].numpy(), chunk[row].boxes)
             # A mention that the tokeniser cut off counts as a miss, so that all backbones share the cases.
             rankings.append(np.zeros_like(correct) if order is None else correct[order.numpy()])

@@ -16,7 +16,7 @@ from compvqa.evaluation.splits import as_answered, question_scorer, score_all, s
 from compvqa.run.answering import Outputs
 from compvqa.run.folder import RunFolder
 from compvqa.run.history import History
-from compvqa.run.notes import notes_on_renamed_splits, notes_on_the_data, notes_on_the_run
+from compvqa.run.notes import notes_on_renamed_splits, notes_on_self_checks, notes_on_the_data, notes_on_the_run
 from compvqa.run.published import published_figures
 from compvqa.sources.atomic import atomic_file, write_json, write_text
 from compvqa.sources.corpus import Corpus
@@ -26,6 +26,7 @@ from compvqa.sources.questions.skills import skill_of
 from compvqa.sources.questions.table import QuestionTable
 
 Metrics = dict[str, dict[str, Any]]
+FACTS_OF_TRAINING = ("stopped_at", "self_checks")  # `run.json` keeps them, for later evaluations to state
 _RECORD = pa.schema(
     [
         *((name, pa.string()) for name in ("id", "image_id", "text", "truth", "prediction")),
@@ -65,6 +66,7 @@ def write_results(
     benchmarks, answered = scored_benchmarks(corpus), as_answered(corpus, outputs.answers)
     _write_records(run, corpus, outputs, benchmarks)
     metrics = score_all(corpus, outputs.answers)
+    controls = {"blind": blind, "shuffled": score_all(corpus, outputs.shuffled)} if outputs.shuffled else {}
     for entry, scores in metrics.items():
         owner = next((benchmark for benchmark in benchmarks if benchmark.owns(entry, scores)), None)
         if entry in outputs.grounding:
@@ -76,12 +78,15 @@ def write_results(
         if entry in outputs.cut_questions:
             scores["cut_questions"] = outputs.cut_questions[entry]
         scores["blind"] = blind.get(entry, {}).get("accuracy", UNAVAILABLE)
+        if controls:
+            scores["controls"] = {name: _figures(each.get(entry, {})) for name, each in controls.items()}
         met = [each for split in _splits_of(entry, owner) for each in overlaps.get(split, ())]
         if any(each.is_real for each in met):
             scores["overlap"] = sum(each.questions for each in met)
         notes = [
             *outputs.notes,
             *notes_on_the_run(experiment, entry),
+            *notes_on_self_checks(experiment, facts.get("self_checks", {})),
             *(owner.notes(entry, answered, facts["selected_on"]) if owner else ()),
             *notes_on_the_data(experiment, entry, owner, corpus.store.extractor, corpus.holdout, history.seen),
             *scores.pop("notes", ()),
@@ -103,6 +108,10 @@ def write_results(
 def _blind_scores(corpus: Corpus, guesses: Mapping[str, str]) -> Metrics:
     splits = corpus.settings.evaluation_splits
     return score_all(corpus, {split: guess(guesses, corpus.tables[split].stream("text")) for split in splits})
+
+
+def _figures(scores: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in scores.items() if isinstance(value, float)}
 
 
 def _splits_of(entry: str, owner: Benchmark | None) -> list[str]:

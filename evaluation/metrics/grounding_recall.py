@@ -1,7 +1,7 @@
 """Grounding recall@k (skills paper, section 5.3), with the data sets' own boxes as the truth."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import comb
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from compvqa.sources.questions.question import Question
 from compvqa.sources.vision.object_boxes import Box, Thing, read_objects
 
 _MIN_OVERLAP = 0.5
+RECALLS = {"": "", "occlusion_": " by occlusion"}  # what each method adds to its keys, and to its name
 
 
 class GroundingCase(NamedTuple):
@@ -85,3 +86,8 @@ def grounding_recall(rankings: Sequence[np.ndarray], ks: Sequence[int]) -> dict[
         result[f"at_{k}"] = 100 * float(np.mean([ranking[:k].any() for ranking in rankings]))
         result[f"chance_at_{k}"] = 100 * (1 - float(np.mean(misses)))
     return result
+
+
+def ranks_of(recall: Mapping[str, Any], method: str) -> list[int]:
+    """The values of k at which a result has that method's recall."""
+    return [int(key.rpartition("_")[2]) for key in recall if key.startswith(f"{method}at_")]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from compvqa.evaluation.metrics.grounding_recall import RECALLS, ranks_of
 from compvqa.evaluation.metrics.scorer import built_in_scorers, scorer_class
 from compvqa.evaluation.reports.text_tables import text_table
 from compvqa.sources.registry import benchmark_classes, data_set_class
@@ -43,12 +44,17 @@ def describe_metrics(
     columns = [name for name in dict.fromkeys(figures) if any(name in scores for scores in plain.values())]
     rows = [[split, *(scores.get(name, "") for name in columns)] for split, scores in plain.items()]
     recalls = [
-        f"Grounding on {split}, {recall['count']} mentions: "
-        + ", ".join(
-            f"recall@{k[3:]} {v:.2f} (chance {recall[f'chance_{k}']:.2f})" for k, v in recall.items() if k[:3] == "at_"
-        )
+        f"Grounding on {split}{label}, {recall['count']} mentions: "
+        + ", ".join(f"recall@{k} {recall[f'{method}at_{k}']:.2f} (chance {recall[f'chance_at_{k}']:.2f})" for k in ks)
         for split, scores in metrics.items()
         if (recall := scores.get("grounding_recall"))
+        for method, label in RECALLS.items()
+        if (ks := ranks_of(recall, method))
+    ]
+    shuffled = [
+        f"With the images shuffled, {split} scores {accuracy:.2f}."
+        for split, scores in plain.items()
+        if (accuracy := scores.get("controls", {}).get("shuffled", {}).get("accuracy")) is not None
     ]
     notes = dict.fromkeys(f"Note: {note}" for scores in metrics.values() for note in scores.get("notes", []))
-    return "\n".join([text_table([["split", *columns], *rows]), *summaries, *recalls, *notes])
+    return "\n".join([text_table([["split", *columns], *rows]), *shuffled, *summaries, *recalls, *notes])

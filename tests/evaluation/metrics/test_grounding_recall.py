@@ -69,3 +69,25 @@ def test_real_boxes_are_used_where_present(samples, folder, files, read, expecte
     words = {table.values("text", [case.row])[0][slice(*case.span)] for case in cases}
     assert expected in words if expected else not words
     assert all(-0.1 < edge < 1.2 for case in cases for box in case.boxes for edge in box)
+
+
+def test_occlusion_finds_the_region_that_a_model_reads():
+    corpus = checked_corpus(small("vqa2_base"))
+    cases = grounding_cases(corpus, "val")
+
+    class Reader(torch.nn.Linear):
+        """Its summary is the named object's features, and its word states tell nothing."""
+
+        tokeniser = Tokeniser(word_level_definition(corpus.tables["val"].stream("text")), 14)
+
+        def as_regions(self, images):
+            return images
+
+        def forward(self, tokens, regions):
+            wanted = torch.tensor([case.boxes[0] for case in cases])[:, None]
+            read = regions.features[range(len(cases)), (regions.boxes - wanted).abs().sum(dim=2).argmin(dim=1)]
+            return Fused(torch.ones(*tokens.ids.shape, 64), regions.features, read)
+
+    by_cosine, by_occlusion = (rank_cases(Reader(1, 1), corpus, "val", cases, each) for each in (False, True))
+    assert grounding_recall(by_occlusion, [1])["at_1"] == 100
+    assert grounding_recall(by_cosine, [1])["at_1"] < 60
