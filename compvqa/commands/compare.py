@@ -7,12 +7,14 @@ from typing import Any
 from compvqa.commands.variants import labelled
 from compvqa.configuration.keys import SWEEP_FORMAT_VERSION, essential, flatten
 from compvqa.evaluation.reports.comparison import compare
-from compvqa.evaluation.reports.formats import as_csv, as_latex, as_markdown, as_text
+from compvqa.evaluation.reports.formats import as_csv, as_markdown, as_text
+from compvqa.evaluation.reports.latex import as_latex
 from compvqa.evaluation.reports.page import as_page
+from compvqa.evaluation.reports.page.pdf import as_pdfs
 from compvqa.evaluation.reports.run_records import FinishedRun
 from compvqa.released.manifests import completed
 from compvqa.run.folder.files import check_results, read_config, read_manifest
-from compvqa.sources.atomic import read_json, write_text
+from compvqa.sources.atomic import atomic_file, read_json, write_text
 from compvqa.sources.cache import check_format
 from compvqa.sources.errors import UserError
 
@@ -22,7 +24,7 @@ def compare_folders(paths: Sequence[Path], out: Path | None) -> str:
 
     Args:
         paths: run folders, or the folders of sweeps.
-        out: a folder to write the report to, as HTML, Markdown, CSV and LaTeX; None writes nothing.
+        out: a folder to write the report to, as HTML, Markdown, CSV and LaTeX, with PDF figures; None writes nothing.
     """
     found = [(path, _plan(path)) for path in paths]
     plans = [plan for _, plan in found if plan]
@@ -37,7 +39,10 @@ def compare_folders(paths: Sequence[Path], out: Path | None) -> str:
         return as_text(comparison)
     for suffix, render in (("html", as_page), ("md", as_markdown), ("csv", as_csv), ("tex", as_latex)):
         write_text(out / f"report.{suffix}", render(comparison))
-    return f"{as_text(comparison)}\nThe report is {out / 'report.html'}, with .md, .csv and .tex beside it."
+    for name, content in as_pdfs(comparison).items():
+        with atomic_file(out / "figures" / name) as file:
+            file.write(content)
+    return f"{as_text(comparison)}\nThe report is {out / 'report.html'}, with .md, .csv, .tex and figures/ beside it."
 
 
 def _plan(folder: Path) -> dict[str, Any] | None:

@@ -25,6 +25,8 @@ class Cell:
     seeds: int
     difference: Difference | None
     published: float | None
+    blind: float | None = None  # for grounding recall, chance
+    shuffled: float | None = None
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,19 @@ def compare(
             if variant in fixed:
                 means = means[:1]
             spread = float(np.std(means, ddof=1)) if len(means) > 1 else None
-            rows[variant][column] = Cell(float(np.mean(means)), spread, len(means), difference, published.get(column))
+            beside = published.get(column), _control(cell, "blind"), _control(cell, "shuffled")
+            rows[variant][column] = Cell(float(np.mean(means)), spread, len(means), difference, *beside)
         notes += [
             f"No difference is given for {variant} on {some_of(on)}: {why}." for why, on in obstacles.items() if why
         ]
     if any(title.endswith(POOLED) for title in sections):
         notes.append(f"A table marked{POOLED} gives means over the runs that hold something out.")
     return Comparison(sections, rows, baselines, list(dict.fromkeys(notes)), runs)
+
+
+def _control(cell: BySeed, name: str) -> float | None:
+    values = [getattr(part, name) for parts in cell.values() for part in parts]
+    return None if None in values else float(np.mean(values))
 
 
 def _has_fixed_weights(runs: Sequence[FinishedRun]) -> bool:
@@ -154,11 +162,6 @@ def _warnings(runs: Sequence[FinishedRun]) -> list[str]:
         for split, scores in run.metrics.items():
             facts |= {f"the scorer of {split}": [scores.get("rule"), scores.get("correct")]}
             notes += scores["notes"]
-            chance = {
-                key[10:]: x for key, x in scores.get("grounding_recall", {}).items() if key.startswith("chance_at_")
-            }
-            by_chance = " and ".join(f"{value:.1f} at {k}" for k, value in chance.items())
-            notes += [f"A random order of the regions has a recall on {split} of {by_chance}."] * bool(chance)
         notes += run.manifest["published"].get("notes", [])
         notes += [
             f"Warning: {name} cannot be imported here, so its scores are left out." for name in run.missing_benchmarks

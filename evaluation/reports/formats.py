@@ -1,15 +1,17 @@
-"""A comparison as text, Markdown, CSV and LaTeX. Names stay text in all of them."""
+"""A comparison as tables, and those as text, Markdown and CSV. Names stay text in all of them."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tabulate import tabulate
 
 from compvqa.evaluation.reports.comparison import POOLED, Cell, Comparison
+from compvqa.evaluation.reports.run_records import GROUNDING
 from compvqa.evaluation.reports.text_tables import text_table
+from compvqa.evaluation.reports.training import costs, self_checks
 from compvqa.sources.io.rows.cells import inert
 
 LEGEND = (
@@ -17,24 +19,21 @@ LEGEND = (
     "95% interval; * marks one over several seeds that excludes 0."
 )
 _MAX_COLUMNS = 6
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "±": r"$\pm$",
-    "Δ": r"$\Delta$",
-}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
-_LATEX |= {mark: f"\\{mark}" for mark in "&%$#_{}"}
+COST, SELF_CHECK = "Training time", "Self-check of "
 
 
 class Row(NamedTuple):
-    kind: str  # header, mean, gain or published
+    kind: str  # header, mean, gain, control, published or figures
     cells: list[str]
+    sources: Sequence[Cell | None] = ()  # of a row of means, for each column
+
+
+def mean_and_spread(cell: Cell) -> str:
+    return f"{cell.mean:.2f}" + ("" if cell.spread is None else f" ± {cell.spread:.2f}")
 
 
 def _mean(cell: Cell) -> str:
-    return f"{cell.mean:.2f}" + ("" if cell.spread is None else f" ± {cell.spread:.2f}") + f" (n={cell.seeds})"
+    return f"{mean_and_spread(cell)} (n={cell.seeds})"
 
 
 def _gain(cell: Cell) -> str:
@@ -44,31 +43,42 @@ def _gain(cell: Cell) -> str:
     return f"{mean:+.2f} [{mean - margin:+.2f}, {mean + margin:+.2f}]" + "*" * (abs(mean) > margin and seeds > 1)
 
 
-def _published(cell: Cell) -> str:
-    return "" if cell.published is None else f"{cell.published:.2f}"
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:z.2f}"
 
 
-def tables(comparison: Comparison) -> Iterator[list[Row]]:
-    """One table per section, or several where it is wide. Rows that would be empty are left out."""
+def tables(comparison: Comparison, max_columns: int = _MAX_COLUMNS) -> Iterator[list[Row]]:
+    """One table per section, or several where it is wide; then those of training. Empty rows are left out."""
+    for title, columns in comparison.sections.items():
+        for start in range(0, len(columns), max_columns):
+            header = [title, *(column.removesuffix(POOLED) for column in columns[start : start + max_columns])]
+            rows = _score_rows(comparison, columns[start : start + max_columns], title.startswith(GROUNDING))
+            if shown := [row for row in rows if any(row.cells[1:])]:
+                yield [Row("header", header), *shown]
+    checks = {SELF_CHECK + name: figures for name, figures in self_checks(comparison).items()}
+    for title, figures in {COST: costs(comparison), **checks}.items():
+        if names := list(dict.fromkeys(name for each in figures.values() for name in each)):
+            body = ([one_line(variant), *(_figure(each.get(x)) for x in names)] for variant, each in figures.items())
+            yield [Row("header", [title, *names]), *(Row("figures", cells) for cells in body)]
+
+
+def _score_rows(comparison: Comparison, columns: list[str], is_recall: bool) -> Iterator[Row]:
+    by_variant = {variant: [cells.get(column) for column in columns] for variant, cells in comparison.rows.items()}
+    blind = {variant: [_figure(cell and cell.blind) for cell in cells] for variant, cells in by_variant.items()}
+    per_column = [set(filter(None, texts)) for texts in zip(*blind.values(), strict=True)]
+    guess, is_shared = "chance" if is_recall else "blind guess", all(len(texts) <= 1 for texts in per_column)
     several_baselines = len(set(comparison.against.values())) > 1
-    for title, all_columns in comparison.sections.items():
-        for start in range(0, len(all_columns), _MAX_COLUMNS):
-            columns = all_columns[start : start + _MAX_COLUMNS]
-            rows = [Row("header", [title, *(column.removesuffix(POOLED) for column in columns)])]
-            for variant, cells in comparison.rows.items():
-                versus = "  Δ" + f" from {_one_line(comparison.against[variant])}" * several_baselines
-                for kind, label, show in (
-                    ("mean", _one_line(variant), _mean),
-                    ("gain", versus, _gain),
-                    ("published", "  published", _published),
-                ):
-                    if any(texts := [show(cells[column]) if column in cells else "" for column in columns]):
-                        rows.append(Row(kind, [label, *texts]))
-            if len(rows) > 1:
-                yield rows
+    for variant, cells in by_variant.items():
+        versus = "  Δ" + f" from {one_line(comparison.against[variant])}" * several_baselines
+        yield Row("mean", [one_line(variant), *(_mean(cell) if cell else "" for cell in cells)], cells)
+        yield Row("gain", [versus, *(_gain(cell) if cell else "" for cell in cells)])
+        yield Row("control", ["  photos shuffled", *(_figure(cell and cell.shuffled) for cell in cells)])
+        yield Row("control", [f"  {guess}", *blind[variant] * (not is_shared)])
+        yield Row("published", ["  published", *(_figure(cell and cell.published) for cell in cells)])
+    yield Row("control", [guess, *(min(texts, default="") for texts in per_column if is_shared)])
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join(text.split())
 
 
@@ -79,7 +89,7 @@ def as_text(comparison: Comparison) -> str:
 
 def as_markdown(comparison: Comparison) -> str:
     def plain(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", _one_line(text))
+        return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", one_line(text))
 
     lines = []
     for rows in tables(comparison):
@@ -92,20 +102,12 @@ def as_csv(comparison: Comparison) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     figures = ["mean", "standard_deviation", "seeds", "difference", "low", "high", "published"]
-    writer.writerow(["variant", "column", *figures, "baseline"])
+    writer.writerow(["variant", "column", *figures, "baseline", "blind", "shuffled"])
     for variant, cells in comparison.rows.items():
         for column, cell in cells.items():
             gain = cell.difference
             interval = [gain.mean, gain.mean - gain.margin, gain.mean + gain.margin] if gain else [None] * 3
             values = [cell.mean, cell.spread, cell.seeds, *interval, cell.published]
-            writer.writerow([inert(variant), inert(column), *values, inert(comparison.against[variant])])
+            baseline = inert(comparison.against[variant])
+            writer.writerow([inert(variant), inert(column), *values, baseline, cell.blind, cell.shuffled])
     return text.getvalue()
-
-
-def as_latex(comparison: Comparison) -> str:
-    lines, escapes = [f"% {_one_line(line)}" for line in (LEGEND, *comparison.notes)], str.maketrans(_LATEX)
-    for rows in tables(comparison):
-        header, *body = [" & ".join(cell.translate(escapes) for cell in row.cells) + r" \\" for row in rows]
-        start = r"\begin{tabular}{l" + "r" * (len(rows[0].cells) - 1) + "}"
-        lines += ["", start, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"]
-    return "\n".join([*lines, ""])

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from compvqa.evaluation.metrics.grounding_recall import RECALLS, ranks_of
 from compvqa.sources.atomic import read_json
 from compvqa.sources.errors import Damaged, UserError, first_line
 from compvqa.sources.registry import BENCHMARKS, benchmark_class
@@ -27,6 +28,8 @@ class Scored:
     questions: str  # a digest of what was asked, and of its answers
     images: pa.Array
     scores: np.ndarray
+    blind: float | None = None  # their mean for the blind guess, or by chance
+    shuffled: float | None = None  # their mean with the images shuffled
 
 
 class Column(NamedTuple):
@@ -103,16 +106,26 @@ class FinishedRun:
         records = self.records(split)
         return scored(records.filter(records["balanced"]))
 
+    def with_controls(self, part: Scored, entry: str, figure: str) -> Scored:
+        """Add what the controls score for the `figure` of that entry of `metrics.json`."""
+        scores = self.metrics[entry]
+        found = {name: scores.get("controls", {}).get(name, {}).get(figure) for name in ("blind", "shuffled")}
+        if figure == "accuracy" and isinstance(scores.get("blind"), float):
+            found["blind"] = scores["blind"]
+        return replace(part, **found)
+
     def _columns(self, name: str, scores: Mapping[str, Any]) -> Iterator[Column]:
         if owner := next((kind for kind in self.benchmarks if kind.owns(name, scores)), None):
             yield from owner.columns(self, name)
         elif isinstance(scores.get("accuracy"), float) and name in (*self.settings["data.evaluate"], "novel"):
             section, title = (NOVEL, scores["holdout"]) if "holdout" in scores else (ACCURACY, name)
-            yield Column(section, title, [self.accuracy(name)])
-        for key in (key for key in scores.get("grounding_recall", ()) if key.startswith("at_")):
+            yield Column(section, title, [self.with_controls(self.accuracy(name), name, "accuracy")])
+        recall = scores.get("grounding_recall", {})
+        for method, k in ((each, k) for each in RECALLS for k in ranks_of(recall, each)):
             mentions = read_json(self.path / "records" / f"{name}.grounding.json")
-            hits = [float(rank is not None and rank <= int(key[3:])) for rank in mentions.pop("rank")]
-            yield Column(GROUNDING, f"{name} recall@{key[3:]}", [scored(pa.table({**mentions, "score": hits}))])
+            hits = [float(rank is not None and rank <= k) for rank in mentions[f"{method}rank"]]
+            part = replace(scored(pa.table({**mentions, "score": hits})), blind=recall[f"chance_at_{k}"])
+            yield Column(GROUNDING, f"{name} recall@{k}{RECALLS[method]}", [part])
 
 
 def section_titles(runs: Iterable[FinishedRun]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -33,13 +34,15 @@ def commands(tmp_path, monkeypatch):
 
 
 def cells(path):
+    """The ten columns that the release wrote."""
+
     def value(text):
         try:
             return pytest.approx(float(text))
         except ValueError:
             return text
 
-    return [list(map(value, row)) for row in csv.reader(Path(path).read_text().splitlines())]
+    return [list(map(value, row[:10])) for row in csv.reader(Path(path).read_text().splitlines())]
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -60,7 +63,11 @@ def test_a_finished_run_evaluates_to_the_same_results(cli, name):
 def test_a_finished_run_gives_the_same_report_and_is_not_trained_again(cli, commands, name):
     assert cli("compare", f"finished/{name}", "--out", "again")[0] == 0
     assert cells("again/report.csv") == cells(f"reports/{name}/report.csv")
-    assert Path("again/report.tex").read_text() == Path(f"reports/{name}/report.tex").read_text()
+    figures = [
+        re.findall(r"[\d.]+\d\d\b", Path(x, "report.tex").read_text().partition("tabular")[2])
+        for x in (f"reports/{name}", "again")
+    ]
+    assert set() < set(figures[0]) <= set(figures[1])
     status, _, message = cli("train", *commands["runs"][name], f"run_dir=finished/{name}", "allow_code_change=true")
     assert (status, "already finished" in message) == (0, True), message
 

@@ -18,11 +18,13 @@ CONSISTENCY, SIDES = "Consistency under substitution", "Accuracy on each side of
 def pair_columns(run: FinishedRun, entry: str) -> Iterator[Column]:
     if entry != "sps":
         kind = entry.removeprefix("sps_")
-        yield Column(CONSISTENCY, f"{kind} cons", [_consistency(run, kind)])
+        yield Column(CONSISTENCY, f"{kind} cons", [run.with_controls(_consistency(run, kind), entry, "cons")])
         for number, side in enumerate(sides(kind), 1):
-            yield Column(SIDES, f"{kind} acc{number}", [scored(run.records(side))])
+            yield Column(
+                SIDES, f"{kind} acc{number}", [run.with_controls(scored(run.records(side)), entry, f"acc{number}")]
+            )
     elif isinstance(hm := run.metrics[entry]["hm"], float):
-        yield Column(CONSISTENCY, "HM", _harmonic_mean(run, hm))
+        yield Column(CONSISTENCY, "HM", [run.with_controls(part, entry, "hm") for part in _harmonic_mean(run, hm)])
 
 
 def _consistency(run: FinishedRun, kind: str) -> Scored:

@@ -1,10 +1,11 @@
-"""Line charts: each loss term over training, and scores against a regulariser's settings."""
+"""Line charts: val accuracy and each loss term over training, and scores against a regulariser's settings."""
 
 import io
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from colorsys import hls_to_rgb
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from compvqa.sources.io.templates import render
 
 _TEMPLATE = Path(__file__).with_suffix(".html")
 _MAX_POINTS = 150
-_STYLE = {
+STYLE = {
     "axes.edgecolor": "#868e96",
     "axes.formatter.useoffset": False,
     "axes.spines.right": False,
@@ -23,6 +24,8 @@ _STYLE = {
     "font.size": 8,
     "lines.linewidth": 1.2,
     "lines.markersize": 4,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "text.parse_math": False,
     "svg.fonttype": "none",  # text, not outlines
     "svg.hashsalt": "compvqa",  # ids are random otherwise
 }
@@ -35,51 +38,80 @@ def _colour(index: int) -> str:
     return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
 
-def _svg(curves: Curves, colours: Mapping[str, str], x_label: str, dots: bool) -> str:
-    from matplotlib import style
-    from matplotlib.figure import Figure
+class Charts(NamedTuple):
+    """Charts that share a legend and an x-axis."""
 
-    file = io.StringIO()
-    with style.context(_STYLE, after_reset=True):  # whatever the user's matplotlibrc says
-        figure = Figure(figsize=(3.7, 2.1), layout="constrained")
-        axes = figure.subplots()
+    curves: Mapping[str, Curves]  # by title
+    names: Iterable[str]
+    x_label: str
+    intro: str = ""
+    dots: bool = False
+
+    @property
+    def colours(self) -> dict[str, str]:
+        return {name: _colour(index) for index, name in enumerate(self.names)}
+
+    def draw(self, title: str, axes: Any) -> None:
+        curves = self.curves[title]
         for name, curve in curves.items():
-            axes.plot(*curve.T, color=colours[name], marker="o" if dots or len(curve) == 1 else "")
-        axes.set_xlabel(x_label)
+            axes.plot(*curve.T, color=self.colours[name], marker="o" if self.dots or len(curve) == 1 else "")
+        axes.set_xlabel(self.x_label)
         is_count = all((curve[:, 0] % 1 == 0).all() for curve in curves.values())
-        axes.locator_params("x", integer=is_count or not dots, min_n_ticks=1, nbins=6)
-        figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    svg = file.getvalue()
-    return svg[svg.index("<svg") :]  # an XML prologue has no place inside HTML
+        axes.locator_params("x", integer=is_count or not self.dots, min_n_ticks=1, nbins=6)
+
+    def as_html(self) -> str:
+        """Titles and the legend are HTML, since matplotlib's font lacks many scripts."""
+        drawn = {title: self._svg(title) for title, curves in self.curves.items() if curves}
+        return render(_TEMPLATE, intro=self.intro, colours=self.colours, charts=drawn) if drawn else ""
+
+    def _svg(self, title: str) -> str:
+        from matplotlib import style
+        from matplotlib.figure import Figure
+
+        file = io.StringIO()
+        with style.context(STYLE, after_reset=True):  # whatever the user's matplotlibrc says
+            figure = Figure(figsize=(3.7, 2.1), layout="constrained")
+            self.draw(title, figure.subplots())
+            figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        svg = file.getvalue()
+        return svg[svg.index("<svg") :]  # an XML prologue has no place inside HTML
 
 
-def _section(
-    charts: Mapping[str, Curves], names: Iterable[str], x_label: str, *, intro: str = "", dots: bool = False
-) -> str:
-    """Titles and the legend are HTML: matplotlib would read `$x$` as maths, and its font lacks many scripts."""
-    colours = {name: _colour(index) for index, name in enumerate(names)}
-    drawn = {title: _svg(curves, colours, x_label, dots) for title, curves in charts.items() if curves}
-    return render(_TEMPLATE, intro=intro, colours=colours, charts=drawn) if drawn else ""
+def all_charts(comparison: Comparison) -> dict[str, list[Charts]]:
+    """By heading."""
+    return {
+        "Validation": [_logged(comparison, lambda key: key == "val/accuracy", "Averaged")],
+        "Loss terms": [_losses(comparison)],
+        "Self-checks": [_logged(comparison, lambda key: key.endswith("/photo_gap"), "Averaged")],
+        **_against_settings(comparison),
+    }
 
 
-def loss_curves(comparison: Comparison) -> str:
+def _losses(comparison: Comparison) -> Charts:
+    return _logged(comparison, lambda key: key.startswith("loss/"), "Unweighted, and averaged")
+
+
+def _logged(comparison: Comparison, is_wanted: Callable[[str], bool], intro: str) -> Charts:
     seen: dict[str, dict[str, dict[float, list[float]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    # Hold-outs leave epochs of different lengths, and a line must not zigzag between their runs.
+    several = len({run.holdout for run in comparison.runs}) > 1
     for run in comparison.runs:
         for row in run.log():
-            for term in (name for name in row if name.startswith("loss/")):
-                seen[term][run.variant][row["step"]].append(row[term])
+            for key in filter(is_wanted, row):
+                title = f"{key}, with {run.holdout or 'nothing'} held out" if several and key[:5] != "loss/" else key
+                seen[title][run.variant][row["step"]].append(row[key])
 
     def curve(steps: Mapping[float, list[float]]) -> np.ndarray:
         points = np.array([(step, np.mean(steps[step])) for step in sorted(steps)])
         return np.array([part.mean(axis=0) for part in np.array_split(points, min(len(points), _MAX_POINTS))])
 
-    charts = {term: {name: curve(steps) for name, steps in variants.items()} for term, variants in seen.items()}
-    return _section(charts, comparison.rows, "step", intro="Unweighted, and averaged over a variant's runs.")
+    charts = {title: {name: curve(steps) for name, steps in variants.items()} for title, variants in seen.items()}
+    return Charts(charts, comparison.rows, "step", f"{intro} over a variant's runs.")
 
 
-def setting_charts(comparison: Comparison) -> dict[str, str]:
+def _against_settings(comparison: Comparison) -> dict[str, list[Charts]]:
     """By heading: scores against each setting that a regulariser asks to have plotted."""
-    sections, rows = defaultdict[str, str](str), comparison.rows
+    sections, rows = defaultdict(list), comparison.rows
     for (heading, x_label), lines in lines_by_axis(comparison).items():
         charts = {}
         for column in plotted_columns(comparison):
@@ -90,10 +122,14 @@ def setting_charts(comparison: Comparison) -> dict[str, str]:
                     points := [(x, rows[name][column].mean) for x, name in sorted(line.items()) if column in rows[name]]
                 )
             }
-        sections[heading] += _section(charts, lines, x_label, dots=True)
+        sections[heading].append(Charts(charts, lines, x_label, dots=True))
     return sections
 
 
+def loss_curves(comparison: Comparison) -> str:
+    return _losses(comparison).as_html()
+
+
 def k_sweep(comparison: Comparison) -> str:
-    """`setting_charts` without their headings."""
-    return "".join(setting_charts(comparison).values())
+    """The charts of scores against settings, without their headings."""
+    return "".join(charts.as_html() for each in _against_settings(comparison).values() for charts in each)

@@ -3,14 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from compvqa.evaluation.reports.comparison import Comparison
 from compvqa.evaluation.reports.run_records import FinishedRun
 from compvqa.sources.io.templates import render
-from compvqa.sources.language.content_words import ConceptSpans
+from compvqa.sources.language.concept_words import ConceptMatcher
+from compvqa.sources.language.content_words import likely_things
 from compvqa.sources.questions.holdout import HoldOutRule
 
 _TEMPLATE = Path(__file__).with_suffix(".html")
@@ -31,10 +32,11 @@ def _rule(run: FinishedRun) -> HoldOutRule | None:
 
 
 def _cells(run: FinishedRun, split: str) -> Cells:
-    records, cells, spans = run.records(split), defaultdict(list), ConceptSpans(None)
-    columns = (records[name].to_pylist() for name in ("text", "skill", "concepts"))
-    for row, (text, skill, concepts) in enumerate(zip(*columns, strict=True)):
-        for concept in {text[a:b].lower() for a, b in spans(text)} if concepts is None else concepts:
+    records, cells, rule = run.records(split), defaultdict(list), _rule(run)
+    texts, skills, mined = (records[name].to_pylist() for name in ("text", "skill", "concepts"))
+    things = ConceptMatcher(list(dict.fromkeys([*likely_things(texts), *(rule.concepts if rule else ())])))
+    for row, (text, skill, concepts) in enumerate(zip(texts, skills, mined, strict=True)):
+        for concept in things.names_in(text) if concepts is None else concepts:
             cells[skill or "other", concept].append(row)
     return cells
 
@@ -53,6 +55,10 @@ def _map(
 
 
 def heat_maps(comparison: Comparison) -> str:
+    return render(_TEMPLATE, blocks=blocks) if (blocks := map_blocks(comparison)) else ""
+
+
+def map_blocks(comparison: Comparison) -> list[dict[str, Any]]:
     """Per hold-out, one map for each variant, over the questions and concepts of one run."""
     groups: dict[str | None, list[FinishedRun]] = defaultdict(list)
     for run in comparison.runs:
@@ -73,4 +79,4 @@ def heat_maps(comparison: Comparison) -> str:
             scores[run.variant].append(run.records(split)["score"].to_numpy())
         maps = {name: _map(np.mean(each, axis=0), cells, concepts, rule) for name, each in scores.items()}
         blocks.append({"split": split, "holdout": holdout, "concepts": concepts, "maps": maps})
-    return render(_TEMPLATE, blocks=blocks) if blocks else ""
+    return blocks

@@ -55,7 +55,13 @@ def test_the_page_in_a_browser(cli, compared, tmp_path):
         page.on("console", lambda message: errors.append(message.text))
         page.on("pageerror", lambda error: errors.append(error.message))
         page.goto((tmp_path / "report.html").as_uri())
-        headings = ["Loss terms", "Number of supports", "Accuracy by skill and concept", "Fixed and broken"]
+        headings = [
+            "Validation",
+            "Loss terms",
+            "Number of supports",
+            "Accuracy by skill and concept",
+            "Fixed and broken",
+        ]
         assert page.locator("h2").all_inner_texts() == headings
         assert f"K 1 {MARKUP}" in page.locator("td").all_inner_texts()
         assert any(MARKUP in text for text in page.locator(".example figcaption").all_inner_texts())
