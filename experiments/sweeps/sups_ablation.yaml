@@ -12,9 +12,12 @@ variants:
   SUPS question: [regularisers.sups.variant=sups, regularisers.sups.modality=question]
   SUPS image: [regularisers.sups.variant=sups, regularisers.sups.modality=image]
   SUPS both: [regularisers.sups.variant=sups, regularisers.sups.modality=both]
+  SUPS both, aligned by token: # our extension
+    overrides: [regularisers.sups.alignment=token]
+    against: SUPS both
 presets:
   toy:
     parallel: 2
     variants:
       SUPS both, shuffled: [regularisers.sups.shuffled=true]
-      baseline, tuned rate: [regularisers.sups=null, optimiser.lr=1e-3] # see docs/toy-study.md
+      baseline, tuned rate: [regularisers.sups=null, optimiser.lr=1e-3] # the best in benchmarks/toy_study/tune_sups.yaml

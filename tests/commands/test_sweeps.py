@@ -27,7 +27,7 @@ def test_every_sweep_is_valid_and_its_variants_differ(name, preset):
 
 def test_an_override_never_gives_the_baseline_a_regulariser():
     jobs = list(load_sweep("sups_ablation", ["regularisers.sups.k_q=4", "seeds=[0]"]).jobs.values())
-    assert [[each.settings.k_q for each in job.regularisers] for job in jobs] == [[], *[[4]] * 9]
+    assert [[each.settings.k_q for each in job.regularisers] for job in jobs] == [[], *[[4]] * 10]
 
 
 def test_a_sweep_carries_on_past_a_failure_and_never_trains_twice(cli, tmp_path, monkeypatch):
