@@ -22,13 +22,13 @@ presets:
     backbone:
       glove: "spacy:en_core_web_lg"
       word_width: 300
-      width: 128
+      width: 192
       feed_forward: 256
+      dropout: 0.0
       attention: full
       standardise: true
-    data: {batch_size: 64}
-    optimiser: {lr: 1e-3, warmup: 0.05}
-    trainer: {max_epochs: 5}
+    optimiser: {lr: 5e-4, betas: [0.9, 0.999], warmup: 0.05}
+    trainer: {max_epochs: 6}
   toy:
     data: {batch_size: 64}
     backbone: {extra_words: vocab.txt, width: 64, feed_forward: 64, dropout: 0.0}
