@@ -19,6 +19,8 @@ presets:
     data: {batch_size: 32}
     optimiser: {lr: 3e-3, schedule: linear}
     trainer: {max_epochs: 8}
+  small:
+    backbone: {glove: "spacy:en_core_web_lg", word_width: 300}
   toy:
     backbone:
       extra_words: vocab.txt

@@ -27,6 +27,8 @@ presets:
     data: {batch_size: 32}
     optimiser: {lr: 1e-3, betas: [0.9, 0.98]}
     trainer: {max_epochs: 6}
+  small:
+    backbone: {glove: "spacy:en_core_web_lg", word_width: 300}
   toy:
     data: {batch_size: 64}
     backbone:

@@ -18,6 +18,8 @@ presets:
     data: {batch_size: 32}
     optimiser: {lr: 3e-3, schedule: linear}
     trainer: {max_epochs: 8}
+  small:
+    backbone: {glove: "spacy:en_core_web_lg", word_width: 300}
   toy:
     backbone: {extra_words: vocab.txt, word_width: 32, width: 64, dropout: 0.0, gumbel_noise: false, head_norm: layer}
     data: {batch_size: 64}

@@ -3,6 +3,7 @@ preset: tiny
 data:
   controls: true
   features:
+    source: photos
     from_photos: {library: transformers, model: google/siglip-base-patch16-224, grid: 4, whole_photo: true, fast: true}
     dtype: float16
 mining:
