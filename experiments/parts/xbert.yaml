@@ -1,5 +1,5 @@
 # X-BERT has Base's size and recipe.
-parts: [base]
+parts: [base_recipe]
 backbone:
   type: xbert
 presets:
