@@ -1,7 +1,7 @@
 # Sweep: do the two contrastive losses help on a novel composition? The protocol is in docs/evidence.md.
 #   make sweep NAME=skills_study ARGS="preset=small data.root=/data/vqa"
 experiment: vqa2_base_skills_concepts
-holdouts: ["counting:animals+animal+vehicles+person+electronics+dishware"]
+holdouts: ["counting:animals+animal+vehicles+person+dishware+computer+laptop+phone+window"]
 overrides: [data.controls=true, "data.sps=[]", backbone.attention=full]
 variants:
   Base: [regularisers.grounding=null, regularisers.skill=null]
