@@ -36,7 +36,7 @@ class CheckedRegulariser(AuxiliaryRegulariser):
                 )
 
     def _check(self, trainer: Any, module: Any) -> dict[str, float]:
-        data, found = trainer.datamodule, defaultdict(list)
+        data, found = trainer.datamodule, defaultdict[str, list[Any]](list)
         load = Loader(data.corpus, data.settings.train, data.tokeniser)
         draws = module.schedule.auxiliary_draws[self.name]
 

@@ -47,6 +47,10 @@ def _figure(value: float | None) -> str:
     return "" if value is None else f"{value:z.2f}"
 
 
+def _beside(cells: Sequence[Cell | None], name: str) -> list[str]:
+    return [_figure(getattr(cell, name, None)) for cell in cells]
+
+
 def tables(comparison: Comparison, max_columns: int = _MAX_COLUMNS) -> Iterator[list[Row]]:
     """One table per section, or several where it is wide; then those of training. Empty rows are left out."""
     for title, columns in comparison.sections.items():
@@ -64,7 +68,7 @@ def tables(comparison: Comparison, max_columns: int = _MAX_COLUMNS) -> Iterator[
 
 def _score_rows(comparison: Comparison, columns: list[str], is_recall: bool) -> Iterator[Row]:
     by_variant = {variant: [cells.get(column) for column in columns] for variant, cells in comparison.rows.items()}
-    blind = {variant: [_figure(cell and cell.blind) for cell in cells] for variant, cells in by_variant.items()}
+    blind = {variant: _beside(cells, "blind") for variant, cells in by_variant.items()}
     per_column = [set(filter(None, texts)) for texts in zip(*blind.values(), strict=True)]
     guess, is_shared = "chance" if is_recall else "blind guess", all(len(texts) <= 1 for texts in per_column)
     several_baselines = len(set(comparison.against.values())) > 1
@@ -72,9 +76,9 @@ def _score_rows(comparison: Comparison, columns: list[str], is_recall: bool) -> 
         versus = "  Δ" + f" from {one_line(comparison.against[variant])}" * several_baselines
         yield Row("mean", [one_line(variant), *(_mean(cell) if cell else "" for cell in cells)], cells)
         yield Row("gain", [versus, *(_gain(cell) if cell else "" for cell in cells)])
-        yield Row("control", ["  photos shuffled", *(_figure(cell and cell.shuffled) for cell in cells)])
+        yield Row("control", ["  photos shuffled", *_beside(cells, "shuffled")])
         yield Row("control", [f"  {guess}", *blind[variant] * (not is_shared)])
-        yield Row("published", ["  published", *(_figure(cell and cell.published) for cell in cells)])
+        yield Row("published", ["  published", *_beside(cells, "published")])
     yield Row("control", [guess, *(min(texts, default="") for texts in per_column if is_shared)])
 
 
