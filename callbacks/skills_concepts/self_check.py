@@ -25,7 +25,8 @@ class CheckedRegulariser(AuxiliaryRegulariser):
     """
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        if self.active and batch.closes_step and trainer.is_last_batch and trainer.is_global_zero:
+        is_due = batch.closes_step and trainer.is_last_batch and trainer.is_global_zero
+        if self.active and is_due and getattr(trainer, "datamodule", None):  # a bare loader has no corpus to draw from
             pl_module.eval()
             with torch.no_grad(), trainer.precision_plugin.forward_context():
                 found = self._check(trainer, pl_module)
@@ -42,7 +43,8 @@ class CheckedRegulariser(AuxiliaryRegulariser):
 
         def loss(drawn: Any) -> float:
             drawn = moved_with_counts(trainer.precision_plugin.convert_input(drawn), module.device)
-            return float(self.losses(module.backbone, module.heads[self.name], drawn, None)["nce"].value)
+            terms = self.losses(module.backbone, module.heads[self.name], drawn, None)
+            return float(sum(term.value for term in terms.values()))
 
         for step, other in _steps(module.schedule, trainer.world_size * trainer.accumulate_grad_batches):
             drawn = draws(step, load)

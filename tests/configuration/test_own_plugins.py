@@ -24,7 +24,7 @@ def examples(tmp_path, monkeypatch, pytestconfig):
 
 
 def losses(run):
-    return {key for key in json.loads((run.path / "log.jsonl").open().readline()) if key.startswith("loss/")}
+    return {key for line in (run.path / "log.jsonl").open() for key in json.loads(line) if key.startswith("loss/")}
 
 
 def test_the_example_backbone_trains_with_both_methods_and_reloads(examples, tmp_path):

@@ -52,6 +52,7 @@ def change_a_digit(path, rng):
 
 
 def scores_in(output):
+    output = output.partition("Training time")[0]  # it comes from the log, as the curves do, and is no score
     return [line for line in output.splitlines() if line.startswith(("val ", "gqa_lxmert"))]
 
 

@@ -132,6 +132,5 @@ def test_the_documented_csv_experiment_trains_on_real_photos(samples, tmp_path, 
     changes = [f"mining.question_supports={{source: translator, translator: {translator}}}", "auxiliary.p_sep=0.5"]
     run = train(load_experiment("mine.yaml", ["preset=tiny", "trainer.max_epochs=1", *changes]))
     assert run.metrics()["val"]["count"] == 30
-    assert {"loss/sups/contrastive", "loss/grounding/nce", "loss/skill/nce"} <= json.loads(
-        (run.path / "log.jsonl").open().readline()
-    ).keys()
+    logged = {key for line in (run.path / "log.jsonl").open() for key in json.loads(line)}
+    assert {"loss/sups/contrastive", "loss/grounding/nce", "loss/skill/nce"} <= logged

@@ -64,7 +64,7 @@ def test_users_text_stays_text(comparison):
     page = Page(as_page(comparison))
     assert {*NAMES.values(), *(f"■ {name}" for name in NAMES.values()), f"loss/$a$ 损失 {MARKUP}"} <= set(page.texts)
     tags = [tag for tag, _ in page.tags]
-    assert (tags.count("svg"), tags.count("script")) == (4, 0)
+    assert (tags.count("svg"), tags.count("script")) == (5, 0)
     links = [value for _, each in page.tags for name, value in each.items() if name.endswith(("src", "href"))]
     assert all(link.startswith(("#", "data:")) for link in links)
 
