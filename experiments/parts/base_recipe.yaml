@@ -26,6 +26,11 @@ presets:
       dropout: 0.0
     optimiser: {lr: 5e-4, betas: [0.9, 0.999], warmup: 0.05}
     trainer: {max_epochs: 6}
+  smaller:
+    backbone: {width: 128, feed_forward: 128}
+    data: {batch_size: 64}
+    optimiser: {lr: 1.2e-3}
+    trainer: {max_epochs: 4}
   toy:
     data: {batch_size: 64}
     backbone: {extra_words: vocab.txt, width: 64, feed_forward: 64, dropout: 0.0}

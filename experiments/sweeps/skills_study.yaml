@@ -14,7 +14,7 @@ variants:
 
 # A short run has few auxiliary steps, so it gets twice the paper's share of them, at 16 times the weight.
 presets:
-  small:
+  small: &small
     parallel: 2
     overrides:
       - data.sps=[]
@@ -24,6 +24,7 @@ presets:
       - regularisers.skill.weight=0.25
     variants: &heavier_mlm
       MLM: [regularisers.grounding=null, regularisers.skill=null, regularisers.mlm.weight=0.25]
+  smaller: *small
   toy2:
     parallel: 2
     holdouts: ["counting:animals"]
@@ -33,5 +34,6 @@ presets:
       - auxiliary.p_sep=0.2
       - regularisers.grounding.weight=0.25
       - regularisers.skill.weight=0.25
+      - trainer.max_epochs=16 # with 8, Base does not learn to count
       - data.toy.evaluation_images=1400 # so that the novel split has 300 questions
     variants: *heavier_mlm

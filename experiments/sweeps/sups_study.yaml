@@ -9,8 +9,9 @@ variants:
   SUPS both: []
   SUPS both, shuffled: [regularisers.sups.shuffled=true]
 presets:
-  small:
+  small: &small
     parallel: 2
+  smaller: *small
   toy2:
     parallel: 2
     overrides: ["data.sps=[word,rare_word,visual_entity]", checkpoint.report=last, backbone.attention=full]

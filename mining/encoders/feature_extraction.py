@@ -1,5 +1,6 @@
 """Region features from photos: an image encoder's grid, or a detector's objects."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -49,7 +50,8 @@ def extractor_name(settings: ExtractorSettings) -> str:
     """All that decides the features, since a checkpoint accepts only its own extractor's."""
     model = model_fingerprint(settings.model)
     if (kind := _kind(settings)) != "detector":
-        return f"{kind}:{model}:grid{settings.grid}" + "+whole" * settings.whole_photo + "+fast" * settings.fast
+        options = "+whole" * settings.whole_photo + "+fast" * settings.fast + f"@{settings.side}" * bool(settings.side)
+        return f"{kind}:{model}:grid{settings.grid}{options}"
     return f"detector:{model}:{settings.min_regions}-{settings.max_regions}@{settings.threshold}"
 
 
@@ -132,6 +134,10 @@ def _grid(settings: ExtractorSettings, device: str) -> Extract:
     check_numbers(settings.model, model.state_dict())
     # The whole photo is squashed in: a centre crop would lose objects and falsify the cells' boxes.
     config = timm.data.resolve_model_data_config(model) | {"crop_pct": 1.0, "crop_mode": "squash"}
+    if side := settings.side:
+        config["input_size"] = (3, side, side)
+        if hasattr(model, "set_input_size"):  # a transformer's position embeddings
+            model.set_input_size(img_size=(side, side))
     transform, dtype = timm.data.create_transform(**config), _number_type(settings, device)
     model.to(dtype)
 
@@ -159,11 +165,15 @@ def _encoder_grid(settings: ExtractorSettings, device: str) -> Extract:
     model = model.to(_number_type(settings, device)) if settings.fast else model
     crop = processor.crop_size if getattr(processor, "do_center_crop", False) else None
     squashed = {"size": {"height": crop["height"], "width": crop["width"]}, "do_center_crop": False} if crop else {}
+    if settings.side:
+        squashed = {"size": {"height": settings.side, "width": settings.side}, "do_center_crop": False}
+    takes_one_size = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    stretched = {"interpolate_pos_encoding": True} if settings.side and takes_one_size else {}
 
     @torch.inference_mode()
     def extract(photos: list[Image]) -> list[tuple[np.ndarray, np.ndarray]]:
         pixels = processor(photos, return_tensors="pt", **squashed)["pixel_values"].to(device, model.dtype)
-        outputs = model(pixel_values=pixels)
+        outputs = model(pixel_values=pixels, **stretched)
         maps, whole = outputs.last_hidden_state, whole_photo(outputs, report) if settings.whole_photo else None
         if maps.ndim == 3:  # the patches come after any class or register tokens
             side = math.isqrt(maps.shape[1])

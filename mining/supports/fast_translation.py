@@ -18,7 +18,7 @@ MODEL_KEY = "mining.question_supports.translator.model"
 CUBLAS = "libcublas.so.12"
 
 
-def load_converted(name: str, quantisation: str, device: str) -> Any:
+def load_converted(name: str, quantisation: str, device: str, key: str = MODEL_KEY) -> Any:
     """The model is converted once, into the cache."""
     try:
         import ctranslate2
@@ -27,7 +27,7 @@ def load_converted(name: str, quantisation: str, device: str) -> Any:
 
     class Converter(ctranslate2.converters.TransformersConverter):
         def load_model(self, model_class: Any, model_name_or_path: str, **options: Any) -> Any:
-            model, _ = load_pretrained(model_class, model_name_or_path, MODEL_KEY, **options)
+            model, _ = load_pretrained(model_class, model_name_or_path, key, **options)
             config = model.config
             if config.model_type == "mbart":  # the converter reads both from keys that only older configs have
                 config.normalize_before = True

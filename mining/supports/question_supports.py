@@ -46,7 +46,8 @@ class QuestionSupports(MiningStep):
 
     def fetch(self, root: Path) -> None:
         if self.settings.source == "translator":
-            _ = Translator(self.settings.translator).loaded
+            translator = Translator(self.settings.translator)
+            _ = translator.loaded, translator.outward.loaded
 
     def check(self, corpus: Corpus) -> None:
         if self.settings.source == "file":
@@ -63,7 +64,8 @@ class QuestionSupports(MiningStep):
         else:
             paths = back_translate(texts, settings.translator, mine.device)
             source = {"translator": settings.translator.identity()}
-            label = f"{settings.translator.model} through {len(settings.translator.languages)} languages"
+            models = " and ".join(settings.translator.models().values())
+            label = f"{models} through {len(settings.translator.languages)} languages"
             if settings.translator.engine == "ctranslate2":
                 label += f", on CTranslate2 in {settings.translator.quantisation}"
 

@@ -10,13 +10,13 @@ from typing import Any, BinaryIO, Literal
 from pydantic import Field, PositiveInt, model_validator
 
 from compvqa.mining.batching import Batches, placed
-from compvqa.mining.supports.fast_translation import MODEL_KEY, generate_converted, load_converted
+from compvqa.mining.supports.fast_translation import generate_converted, load_converted
 from compvqa.sources.cost import Cost, Run, spread
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
 from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.progress import progress
-from compvqa.sources.settings import Settings, Text
+from compvqa.sources.settings import Settings, Text, stored_if_set
 from compvqa.sources.shards import run_shards
 
 # The languages of the original mBART, less English: exactly the 24 that the SUPS paper counts.
@@ -28,6 +28,9 @@ _MBART_LANGUAGES = """
 
 class TranslatorSettings(Settings):
     model: Text = "facebook/mbart-large-50-many-to-many-mmt"  # a sequence-to-sequence model, by hub name or folder
+    outward_model: Text | None = stored_if_set(
+        None, "a model that translates out of English, which leaves `model` only the way back; null for `model` itself"
+    )
     english: str = "en_XX"  # the model's code for English, or its name in `prompt`
     # The languages to translate through; each gives one paraphrase.
     languages: list[str] = Field(_MBART_LANGUAGES.split(), min_length=1)
@@ -54,12 +57,21 @@ class TranslatorSettings(Settings):
     def identity(self) -> dict[str, Any]:
         """What decides the translations."""
         unused = {"batch_size", "shard_size"} | ({"quantisation"} if self.engine == "transformers" else set())
-        return self.model_dump(exclude=unused) | {"model": model_fingerprint(self.model)}
+        return self.model_dump(exclude=unused) | {key: model_fingerprint(name) for key, name in self.models().items()}
+
+    def models(self) -> dict[str, str]:
+        """Each model's name, by its setting."""
+        return {"model": self.model} | ({"outward_model": self.outward_model} if self.outward_model else {})
 
 
 class Translator:
-    def __init__(self, settings: TranslatorSettings, device: str = "cpu") -> None:
-        self._settings, self._device = settings, device
+    def __init__(self, settings: TranslatorSettings, device: str = "cpu", setting: str = "model") -> None:
+        self._settings, self._device, self._setting = settings, device, setting
+
+    @cached_property
+    def outward(self) -> "Translator":
+        """What translates out of English."""
+        return Translator(self._settings, self._device, "outward_model") if self._settings.outward_model else self
 
     @cached_property
     def loaded(self) -> tuple[Any, Any]:
@@ -67,16 +79,17 @@ class Translator:
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
         settings = self._settings
-        with loading_model(settings.model, MODEL_KEY):
-            tokenizer = AutoTokenizer.from_pretrained(settings.model)
+        name, key = settings.models()[self._setting], f"mining.question_supports.translator.{self._setting}"
+        with loading_model(name, key):
+            tokenizer = AutoTokenizer.from_pretrained(name)
             if settings.engine == "ctranslate2":
-                model = load_converted(settings.model, settings.quantisation, self._device)
+                model = load_converted(name, settings.quantisation, self._device, key)
             else:
-                model = placed(load_pretrained(AutoModelForSeq2SeqLM, settings.model, MODEL_KEY)[0], self._device)
+                model = placed(load_pretrained(AutoModelForSeq2SeqLM, name, key)[0], self._device)
         codes = [] if settings.prompt else [settings.english, *settings.languages]
         if unknown := [code for code in codes if tokenizer.convert_tokens_to_ids(code) == tokenizer.unk_token_id]:
             raise UserError(
-                f"{settings.model} has no language code {some_of(unknown)}. Under "
+                f"{name} has no language code {some_of(unknown)}. Under "
                 "mining.question_supports.translator, correct `languages`, or set `prompt` for a model without codes."
             )
         return tokenizer, model
@@ -104,7 +117,7 @@ class Translator:
         """For each text, its way back from each language."""
         english = self._settings.english
         trips = [
-            self.translate(self.translate(texts, english, language), language, english)
+            self.translate(self.outward.translate(texts, english, language), language, english)
             for language in progress(self._settings.languages, "languages", leave=False)
         ]
         return [list(versions) for versions in zip(*trips, strict=True)]
@@ -142,7 +155,7 @@ def translation_cost(texts: Sequence[str], share: float, settings: TranslatorSet
         left * len(settings.languages),
         "round trips",
         trial,
-        models=(settings.model,),
+        models=tuple(settings.models().values()),
         shards=math.ceil(left / settings.shard_size),
         shorter="Add the part quick_supports, as gqa_lxmert_sups_quick does, or import a colleague's cache.",
         most_in_trial=min(settings.shard_size, len(texts)),

@@ -32,6 +32,9 @@ class ExtractorSettings(Settings):
         False,
         "unless it is a detector: compute in bfloat16 where the CPU or GPU has it, which changes features slightly",
     )
+    side: PositiveInt | None = stored_if_set(
+        None, "unless it is a detector: the pixels along each side that photos are resized to; null for the model's own"
+    )
     threshold: float = Field(0.2, ge=0, le=1)  # for a detector only: the confidence that an object needs
     min_regions: PositiveInt = 10  # for a detector only: the fewest objects kept per photo, even below the threshold
     max_regions: PositiveInt = 100  # for a detector only: the most objects kept per photo

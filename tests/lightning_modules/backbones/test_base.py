@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -5,6 +6,7 @@ from compvqa.config import load_experiment
 from compvqa.lightning_modules.backbones.base import bottleneck_mask
 from compvqa.lightning_modules.backbones.common.packing import Layout
 from compvqa.lightning_modules.optimisation import learning_rate
+from compvqa.preparation import checked_corpus
 from helpers import assembled, small
 
 
@@ -68,3 +70,29 @@ def test_the_papers_schedule():
         learning_rate(config.optimiser, 10 * epoch + 9, 130, 10) * 1e4 for epoch in range(config.trainer.max_epochs)
     ]
     assert rates == pytest.approx([0.25, 0.5, 0.75, *[1] * 7, 0.2, 0.2, 0.04])
+
+
+def test_standardised_features_have_no_mean_and_unit_variance_over_the_training_images():
+    module, _ = assembled(small("vqa2_base", "backbone.standardise=true"))
+    corpus = checked_corpus(small("vqa2_base"))
+    regions = [corpus.store.regions(row) for row in corpus.store_rows["train"]]
+    features, boxes = (torch.from_numpy(np.concatenate(part)) for part in zip(*regions, strict=True))
+    is_whole = (boxes == torch.tensor([0, 0, 1, 1])).all(dim=1)
+    scaled = module.backbone.standardise(features, boxes)
+    for kind in (scaled[is_whole], scaled[~is_whole]):
+        assert len(kind) >= 20
+        torch.testing.assert_close(kind.mean(dim=0), torch.zeros(64), atol=1e-4, rtol=0)
+        torch.testing.assert_close(kind.std(dim=0, correction=0), torch.ones(64), atol=1e-4, rtol=0)
+
+
+def test_words_start_from_a_spacy_pipelines_vectors(tmp_path):
+    import spacy
+
+    pipeline = spacy.blank("en")
+    for word, vector in {"Dog": [9, 9, 9], "dog": [1, 2, 3], "hound": [4, 5, 6]}.items():
+        pipeline.vocab.set_vector(word, np.array(vector, "f4"))
+    pipeline.to_disk(tmp_path)
+    module, _ = assembled(small("vqa2_base", f"backbone.glove=spacy:{tmp_path}", "backbone.word_width=3"))
+    assert module.backbone.embed_words(module.backbone.tokeniser(["Dog hound"]).ids).tolist() == [
+        [[1, 2, 3], [4, 5, 6]]
+    ]

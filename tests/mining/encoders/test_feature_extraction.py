@@ -58,6 +58,40 @@ def test_siglip_serves_for_features_and_image_supports(toy_copy, tmp_path):
     assert data.mined("image_supports")["supports"][0].as_py()[0] == ids[cosines[1:].argmax() + 1]
 
 
+@pytest.mark.parametrize("family", ["Siglip", "Dinov2", "ViT"])
+def test_an_encoder_reads_photos_at_another_side_and_adds_the_whole_photo(tmp_path, family):
+    import torch
+    import transformers as hf
+
+    torch.manual_seed(0)
+    kind = family + "Vision" * (family == "Siglip")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    model = getattr(hf, f"{kind}Model")(getattr(hf, f"{kind}Config")(**sizes)).eval()
+    model.save_pretrained(folder := str(tmp_path / "model"))
+    (processor := hf.ViTImageProcessor(size={"height": 32, "width": 32})).save_pretrained(folder)
+    (photo := Image.effect_noise((60, 40), 99).convert("RGB")).save(tmp_path / "a.png")
+    settings = {"library": "transformers", "model": folder, "grid": 2, "whole_photo": True}
+    store = extracted({"a": tmp_path / "a.png"}, **settings, side=16)
+    with torch.no_grad():
+        pixels = processor(photo, size={"height": 16, "width": 16}, return_tensors="pt")
+        expected = model(**pixels, **({} if family == "Dinov2" else {"interpolate_pos_encoding": True}))
+    features, boxes = store.regions(0)
+    np.testing.assert_allclose(features[:4], expected.last_hidden_state[0, -4:], atol=1e-4)
+    np.testing.assert_allclose(features[4], expected.pooler_output[0], atol=1e-4)
+    assert boxes[4].tolist() == [0, 0, 1, 1]
+    assert store.extractor != extracted({"a": tmp_path / "a.png"}, **settings).extractor
+
+
+@pytest.mark.parametrize(("model", "stride"), [("test_vit", 16), ("test_resnet", 32)])
+def test_timm_reads_photos_at_another_side(tmp_path, model, stride):
+    import timm
+
+    timm.models.save_for_hf(timm.create_model(model), tmp_path / model, safe_serialization=True)
+    Image.effect_noise((200, 200), 99).save(tmp_path / "a.png")
+    store = extracted({"a": tmp_path / "a.png"}, model=str(tmp_path / model), grid=4, side=32)
+    assert len(np.unique(store.regions(0)[0], axis=0)) == (32 // stride) ** 2
+
+
 def test_a_detector_finds_an_annotated_object(samples):
     from compvqa.evaluation.metrics.grounding_recall import correct_regions
     from compvqa.sources.vision.object_boxes import read_scene_graphs

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -168,6 +169,29 @@ def test_a_real_translator_gives_english_back_in_order():
     first, second = (json.loads(line)["paraphrases"][0].lower() for line in shard.read_text().splitlines())
     assert "house" in first
     assert "where" in second
+
+
+def test_an_outward_model_takes_only_the_way_out_and_is_part_of_the_key(monkeypatch):
+    def load(kind, name, key):
+        return SimpleNamespace(name=name, key=key), {}
+
+    def generate(tokenizer, model, texts, *options):
+        legs.append((model.name, model.key.rpartition(".")[2], texts[0].partition(":")[0]))
+        return tokenizer(texts)["input_ids"]
+
+    legs = []
+    monkeypatch.setattr(translation, "load_pretrained", load)
+    monkeypatch.setattr(translation, "placed", lambda model, device: model)
+    monkeypatch.setattr(translation, "_generate", generate)
+    prompted = {"english": "English", "languages": ["German"], "prompt": "{source} to {target}: {text}"}
+    one = TranslatorSettings(model="google/flan-t5-small", **prompted)
+    two = one.model_copy(update={"outward_model": "google-t5/t5-small"})
+    Translator(two).round_trips(["Is it?"])
+    assert legs == [
+        ("google-t5/t5-small", "outward_model", "English to German"),
+        ("google/flan-t5-small", "model", "German to English"),
+    ]
+    assert two.identity().keys() - one.identity().keys() == {"outward_model"}
 
 
 def test_real_paraphrases_meet_every_filter(samples):
