@@ -24,7 +24,7 @@ from compvqa.mining import Mine, MiningStep
 from compvqa.mining.encoders.feature_extraction import PendingStore
 from compvqa.run.folder.inputs import FILE, SCORING
 from compvqa.run.history import History
-from compvqa.run.image_input import backbone_files, image_input
+from compvqa.run.image_input import backbone_files, backbone_pipelines, image_input
 from compvqa.run.notes import skipped_rows
 from compvqa.sources.cache import Artefact, digest
 from compvqa.sources.corpus import Corpus, open_corpus
@@ -34,6 +34,7 @@ from compvqa.sources.datasets.catalogue import fetch_data_set
 from compvqa.sources.errors import UserError
 from compvqa.sources.fingerprints import input_fingerprint, sha256
 from compvqa.sources.io.packed_texts import Texts
+from compvqa.sources.language.spacy_models import vectors_fingerprint
 from compvqa.sources.progress import notice
 from compvqa.sources.questions.answers import read_answer_list
 from compvqa.sources.vision.staging import staged
@@ -64,6 +65,7 @@ def other_inputs(experiment: Experiment, corpus: Corpus) -> dict[str, str]:
     """Fingerprints of what a result depends on beside the prepared data: the backbone's files, and those of scoring."""
     data = corpus.settings
     found = {FILE + key: input_fingerprint(name, corpus.root) for key, name in backbone_files(experiment).items()}
+    found |= {FILE + key: vectors_fingerprint(name) for key, name in backbone_pipelines(experiment).items()}
     if source := experiment.config.init_from:
         found[FILE + "init_from"] = saved_fingerprint(source)
     for split in data.evaluate:

@@ -130,9 +130,18 @@ def _trial(load: Callable[[], Encode], batch_size: int, dtype: str, photos: Sequ
 
 def backbone_files(experiment: Experiment) -> dict[str, str]:
     """The files, folders, URLs and hub models that the backbone's settings name, by key."""
+    return {key: name for key, name in _named_files(experiment).items() if not name.startswith(SPACY)}
+
+
+def backbone_pipelines(experiment: Experiment) -> dict[str, str]:
+    """The spaCy pipelines that stand for such files."""
+    return {key: name.removeprefix(SPACY) for key, name in _named_files(experiment).items() if name.startswith(SPACY)}
+
+
+def _named_files(experiment: Experiment) -> dict[str, str]:
     flat = experiment.flat()
     names = {key: flat.get(f"backbone.{key}") for key in experiment.backbone_settings.file_settings}
-    return {key: name for key, name in names.items() if isinstance(name, str) and not name.startswith(SPACY)}
+    return {key: name for key, name in names.items() if isinstance(name, str)}
 
 
 def image_input(experiment: Experiment) -> Patches | ExtractedFeatures | OwnEncoding:

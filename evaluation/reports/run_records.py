@@ -86,6 +86,10 @@ class FinishedRun:
 
     def log(self) -> list[dict[str, float]]:
         """The rows of `log.jsonl`."""
+        return self._log
+
+    @cached_property
+    def _log(self) -> list[dict[str, float]]:
         path = self.path / "log.jsonl"
         try:
             rows = list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []

@@ -8,7 +8,7 @@ import numpy as np
 
 from compvqa.sources.cache import build_once
 from compvqa.sources.errors import UserError
-from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint, verified_sha256
+from compvqa.sources.fingerprints import texts_fingerprint, verified_sha256
 from compvqa.sources.io.download import cached_download, is_url
 from compvqa.sources.io.files import bounded_lines, find_file, locate, open_utf8
 from compvqa.sources.io.limits import MAX_LINE_BYTES
@@ -43,7 +43,7 @@ def _spacy_file(pipeline: str, key: str) -> Path:
                 print(word + numbers % tuple(vocabulary.vectors.data[row].tolist()), file=file)
         return {"source": pipeline, "words": len(kept)}
 
-    content = {"pipeline": model_fingerprint(pipeline), "version": spacy_models.VERSION, "words": _SPACY_WORDS}
+    content = {"pipeline": spacy_models.vectors_fingerprint(pipeline), "words": _SPACY_WORDS}
     return build_once("word_vectors", content, write).folder / "vectors.txt"
 
 

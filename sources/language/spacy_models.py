@@ -3,11 +3,13 @@
 import shutil
 import subprocess
 from functools import partial
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 from compvqa.sources.cache import build_once
 from compvqa.sources.errors import UserError
+from compvqa.sources.fingerprints import model_fingerprint
 from compvqa.sources.io.download import cached_download, unpack
 from compvqa.sources.progress import notice
 
@@ -28,6 +30,13 @@ def load_tagger(name: str) -> Any:
         return spacy.load(source, exclude=["parser", "ner"])
     except OSError as error:
         raise UserError(f"Cannot load spaCy's '{name}'. Run `python -m spacy download {name}`.") from error
+
+
+def vectors_fingerprint(name: str) -> str:
+    """A folder's word vectors are known by their content, and a package's by its version. It fetches nothing."""
+    if Path(name).is_dir():
+        return model_fingerprint(str(Path(name, "vocab")))[:20]
+    return f"{name}-{next((each.version for each in distributions(name=name)), VERSION)}"
 
 
 def _fetch(name: str, folder: Path) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from compvqa.lightning_modules.backbones.base import bottleneck_mask
 from compvqa.lightning_modules.backbones.common.packing import Layout
 from compvqa.lightning_modules.optimisation import learning_rate
 from compvqa.preparation import checked_corpus
-from helpers import assembled, small
+from compvqa.sources.errors import UserError
+from helpers import assembled, small, trained
 
 
 @pytest.fixture(scope="module")
@@ -85,14 +86,29 @@ def test_standardised_features_have_no_mean_and_unit_variance_over_the_training_
         torch.testing.assert_close(kind.std(dim=0, correction=0), torch.ones(64), atol=1e-4, rtol=0)
 
 
-def test_words_start_from_a_spacy_pipelines_vectors(tmp_path):
+def test_words_start_from_a_spacy_pipelines_vectors_and_a_run_notices_new_ones(tmp_path):
     import spacy
 
-    pipeline = spacy.blank("en")
-    for word, vector in {"Dog": [9, 9, 9], "dog": [1, 2, 3], "hound": [4, 5, 6]}.items():
-        pipeline.vocab.set_vector(word, np.array(vector, "f4"))
-    pipeline.to_disk(tmp_path)
-    module, _ = assembled(small("vqa2_base", f"backbone.glove=spacy:{tmp_path}", "backbone.word_width=3"))
-    assert module.backbone.embed_words(module.backbone.tokeniser(["Dog hound"]).ids).tolist() == [
-        [[1, 2, 3], [4, 5, 6]]
-    ]
+    def embedded(vectors):
+        pipeline = spacy.blank("en")
+        for word, vector in vectors.items():
+            pipeline.vocab.set_vector(word, np.array(vector, "f4"))
+        pipeline.to_disk(tmp_path / "pipeline")
+        backbone = assembled(small("vqa2_base", *settings))[0].backbone
+        return backbone.embed_words(backbone.tokeniser(["Dog hound"]).ids)[0].tolist()
+
+    settings = [f"backbone.glove=spacy:{tmp_path}/pipeline", "backbone.word_width=3", "trainer.max_steps=1"]
+    assert embedded({"Dog": [9, 9, 9], "dog": [1, 2, 3], "hound": [4, 5, 6]}) == [[1, 2, 3], [4, 5, 6]]
+    trained(tmp_path / "run", "vqa2_base", *settings)
+    assert embedded({"dog": [3, 2, 1], "hound": [4, 5, 6]})[0] == [3, 2, 1]
+    with pytest.raises(UserError, match="glove"):
+        trained(tmp_path / "run", "vqa2_base", *settings)
+
+
+def test_with_full_attention_words_see_the_image_within_one_layer():
+    module, batches = assembled(small("vqa2_base", "backbone.attention=full"))
+    backbone, samples = module.backbone, batches[0].samples
+    del backbone.blocks[1:]
+    other = samples.images._replace(features=samples.images.features.flip(2))
+    change = backbone(samples.questions, other).words - backbone(samples.questions, samples.images).words
+    assert (change.abs().amax(dim=2)[samples.questions.mask] > 1e-5).all()
