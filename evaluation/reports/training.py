@@ -1,6 +1,7 @@
 """What a comparison's runs logged or recorded while they trained: their time, and their losses' self-checks."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -25,10 +26,19 @@ def costs(comparison: Comparison) -> Figures:
         if taken := training_seconds(run):
             seconds[run.variant].append(taken)
     minutes = {variant: float(np.mean(seconds[variant])) / 60 for variant in comparison.rows if variant in seconds}
+    bases = {variant: minutes.get(_first_baseline(variant, comparison.against)) for variant in minutes}
     return {
-        variant: {MINUTES: own} | ({MULTIPLE: own / base} if (base := minutes.get(comparison.against[variant])) else {})
+        variant: {MINUTES: own} | ({MULTIPLE: own / base} if (base := bases[variant]) else {})
         for variant, own in minutes.items()
     }
+
+
+def _first_baseline(variant: str, against: Mapping[str, str]) -> str:
+    """Where the chain of comparisons ends, so that a variant of a method does not look cheaper than no method."""
+    chain = [variant]
+    while (baseline := against.get(chain[-1], variant)) not in chain:
+        chain.append(baseline)
+    return chain[-1]
 
 
 def self_checks(comparison: Comparison) -> dict[str, Figures]:

@@ -74,6 +74,11 @@ def test_the_cost_follows_from_the_logged_speeds(comparison, tmp_path):
         "nce": {"minutes": 12, "times the baseline": 4},
     }
 
+    timed[1] = replace(timed[1], variant="cheaper nce")
+    against = {"base": "base", "nce": "base", "cheaper nce": "nce"}
+    chained = replace(comparison, runs=timed, against=against, rows={variant: {} for variant in against})
+    assert costs(chained)["cheaper nce"] == {"minutes": 4, "times the baseline": 2}
+
 
 def test_the_best_is_bold_and_the_seeds_are_in_the_caption(comparison):
     table = as_latex(comparison).split(r"\begin{table}")[1]
