@@ -10,11 +10,15 @@ from compvqa.evaluation.reports.formats import COST, SELF_CHECK, Row, mean_and_s
 
 _MAX_COLUMNS = 3  # with their intervals, more do not fit an article's page
 _OPENING = r"""% Compile this file, or \input it into a paper that has \usepackage{booktabs}.
+% With \usepackage{graphicx} too, a table that is wider than the line is scaled down.
+\providecommand{\compvqafit}[1]{%
+  \ifdefined\resizebox\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}\else#1\fi}
 \providecommand{\compvqacharacter}[2]{\ifdefined\Umathcode#1\else[U+#2]\fi}% pdfLaTeX knows few scripts
 \expandafter\ifx\csname @nodocument\endcsname\relax
   \def\compvqabegin{}\def\compvqaend{}
 \else
-  \def\compvqabegin{\documentclass{article}\usepackage{booktabs}\begin{document}}\def\compvqaend{\end{document}}
+  \def\compvqabegin{\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}}
+  \def\compvqaend{\end{document}}
 \fi
 \compvqabegin"""
 _STYLE = r"\smallskip\centering\footnotesize\setlength{\tabcolsep}{4pt}"
@@ -45,7 +49,7 @@ def escaped(text: str) -> str:
 def _table(rows: list[Row]) -> Iterator[str]:
     columns = rows[0].cells[1:]
     yield from (r"\begin{table}[htbp]", rf"\caption{{{escaped(_caption(rows))}}}", _STYLE)
-    yield from (rf"\begin{{tabular}}{{l{'r' * len(columns)}}}", r"\toprule")
+    yield from (rf"\compvqafit{{\begin{{tabular}}{{l{'r' * len(columns)}}}", r"\toprule")
     yield from (_line(["", *map(escaped, columns)]), r"\midrule")
     means = [row.sources for row in rows if row.sources]
     scores = [[round(cell.mean, 2) for cell in column if cell] for column in zip(*means, strict=True)]
@@ -59,7 +63,7 @@ def _table(rows: list[Row]) -> Iterator[str]:
             text = _number(mean_and_spread(cell)) if cell else ""
             texts[place] = rf"\textbf{{{text}}}" if cell and round(cell.mean, 2) == best[place] else text
         yield _line([r"\quad " * is_indented + label, *texts])
-    yield from (r"\bottomrule", r"\end{tabular}", r"\end{table}")
+    yield from (r"\bottomrule", r"\end{tabular}}", r"\end{table}")
 
 
 def _number(text: str) -> str:

@@ -89,12 +89,11 @@ def test_the_best_is_bold_and_the_seeds_are_in_the_caption(comparison):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-@pytest.mark.parametrize("main", ["report", "paper"])
-def test_the_latex_compiles_alone_and_in_a_paper_with_every_figure(cli, runs, comparison, tmp_path, main):
+def test_the_latex_compiles_alone_and_in_a_paper_with_every_figure(cli, runs, comparison, tmp_path):
     assert cli("compare", *(run.path for run in runs), "--out", tmp_path)[0] == 0
     figures = sorted(path.name for path in (tmp_path / "figures").iterdir())
     assert {"val-accuracy.pdf", "loss-task.pdf", "check-grounding-photo-gap.pdf", "skills-nce.pdf"} <= set(figures)
-    renamed = compare([replace(run, variant=run.variant.replace("nce", AWKWARD)) for run in comparison.runs])
+    renamed = compare([replace(run, variant=run.variant.replace("nce", AWKWARD * 3)) for run in comparison.runs])
     (tmp_path / "awkward.tex").write_text(as_latex(renamed), "utf-8")
     body = r"\input{report}\input{awkward}" + "".join(
         rf"\par\includegraphics[width=5cm]{{figures/{x}}}" for x in figures
@@ -103,7 +102,12 @@ def test_the_latex_compiles_alone_and_in_a_paper_with_every_figure(cli, runs, co
         r"\documentclass{article}\usepackage{booktabs,graphicx}"
         rf"\begin{{document}}{body}\typeout{{went on}}\end{{document}}"
     )
-    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", main]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
-    assert done.returncode == 0, done.stdout
-    assert "went on" in done.stdout if main == "paper" else "Overfull" not in done.stdout
+    (tmp_path / "bare.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{report}\end{document}"
+    )
+    for main in ("report", "awkward", "bare", "paper"):
+        command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", main]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
+        assert done.returncode == 0, done.stdout
+        assert "Overfull" not in done.stdout
+    assert "went on" in done.stdout
