@@ -66,10 +66,10 @@ def test_a_run_keeps_its_id_through_a_crash_and_ctrl_c_and_is_marked_as_resuming
         trained(tmp_path, "gqa_lxmert", *settings, callbacks=[At(0, lambda: 1 / 0)])
     first = run.manifest()["id"]
     assert not run.has_checkpoint
-    signal.signal(signal.SIGINT, handler := signal.default_int_handler)  # a background job starts with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     with pytest.raises(Interrupted, match="saved at step 2"):
         trained(tmp_path, "gqa_lxmert", *settings, callbacks=[At(1, lambda: signal.raise_signal(signal.SIGINT))])
-    assert signal.getsignal(signal.SIGINT) is handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert run.manifest()["id"] == first
     records = [record for path in tmp_path.glob("wandb/offline-run-*/*.wandb") for record in wandb_records(path)]
     starts = [record.run for record in records if record.HasField("run")]
