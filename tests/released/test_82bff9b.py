@@ -1,0 +1,83 @@
+"""What 82bff9b stored still opens, scores and resumes. `write_82bff9b.py` wrote it, at that release."""
+
+import json
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import compvqa
+from cards import QUESTION
+from compvqa.evaluating import evaluate_run
+from compvqa.mining.supports.translation import Translator
+from compvqa.run.folder import RunFolder
+from helpers import weights
+
+RUNS = ["sups", "lora", "pixels", "deep", "features", "holdout", "plugin"]
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    """Works among the released folders, where nothing may be translated."""
+    with tarfile.open(Path(__file__).with_name("82bff9b.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COMPVQA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(Translator, "round_trips", lambda *arguments: pytest.fail("it translates again"))
+    monkeypatch.syspath_prepend(tmp_path)
+    yield json.loads(Path("commands.json").read_text())
+    for name in ("archived_data", "archived_labels"):
+        sys.modules.pop(name, None)
+
+
+def assert_same_weights(*runs):
+    torch.testing.assert_close(*(weights(RunFolder(Path(run))) for run in runs), atol=1e-4, rtol=0)  # processors differ
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_gives_its_results_again_and_is_not_trained_again(cli, stored, name):
+    run = Path("finished", name)
+    assert evaluate_run(run).path == run
+    status, _, message = cli("train", *stored["runs"][name], f"run_dir={run}", "allow_code_change=true")
+    assert (status, "already finished" in message) == (0, True), message
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_command_resumes_a_stopped_run_to_the_released_weights(cli, stored, name):
+    status, _, message = cli("train", *stored["runs"][name], "allow_code_change=true")
+    assert (status, "Resuming runs/" in message) == (0, True), message
+    (resumed,) = (path.parent for path in Path("runs").glob("*/metrics.json"))
+    assert_same_weights(resumed, f"finished/{name}")
+    assert evaluate_run(resumed).path == resumed
+    assert (
+        RunFolder(resumed).metrics()["val"]["accuracy"]
+        == RunFolder(Path("finished", name)).metrics()["val"]["accuracy"]
+    )
+
+
+def test_a_sweep_trains_nothing_again_and_gives_the_same_scores(cli, stored):
+    def means():
+        return [line.split(",")[:5] for line in Path("sweep/report.csv").read_text().splitlines()]
+
+    before = means()
+    status, _, message = cli(*stored["sweep"], "allow_code_change=true")
+    assert (status, "4 of 4 runs are finished" in message) == (0, True), message
+    assert means() == before
+
+
+def test_a_cache_export_serves_a_new_run_on_an_empty_cache(cli, stored):
+    shutil.rmtree("cache")
+    assert cli("cache", "import", "cache.zip")[0] == 0
+    assert cli("train", *stored["runs"]["sups"], "run_dir=new")[0] == 0
+    assert_same_weights("new", "finished/sups")
+
+
+@pytest.mark.parametrize("name", ["lora", "pixels", "deep", "script"])
+def test_an_export_and_a_scripts_checkpoint_give_the_same_answers(stored, name):
+    source, images = ("script.ckpt", [12, 13]) if name == "script" else (f"exports/{name}", stored["photos"])
+    found = compvqa.load(source).predict(images, QUESTION, top=1)
+    for ((answer, score),), ((released, released_score),) in zip(found, stored["answers"][name], strict=True):
+        assert (answer, score) == (released, released_score and pytest.approx(released_score, abs=1e-4))
