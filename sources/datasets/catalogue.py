@@ -10,6 +10,7 @@ from compvqa.sources.atomic import write_text
 from compvqa.sources.errors import UserError, suggestion
 from compvqa.sources.fingerprints import CHECKSUMS, listed_checksums, verified_sha256
 from compvqa.sources.io.download import (
+    Unreachable,
     check_free_space,
     download,
     partial_path,
@@ -30,17 +31,29 @@ class Archive:
         part: `questions`, `features` or `photos`.
         gives: a file or folder whose presence shows that the user already has the content.
         growth: unpacked size over packed size, estimated; 0 for an archive that is read as it is.
+        elsewhere: a sentence on where else to get it while its server is down.
     """
 
     url: str  # where it is downloaded from
     part: str
     gives: str
     growth: float = 0
+    elsewhere: str = ""
 
     @property
     def name(self) -> str:
         """The file's name."""
         return self.url.rpartition("/")[2]
+
+
+def lxmert_features(folder: str, name: str) -> Archive:
+    """The zip of one TSV file of LXMERT's region features."""
+    elsewhere = (
+        "The README of airsplay/lxmert on GitHub links a Google Drive copy of the features: "
+        f"put its folder {folder}, with the .tsv files, in the data root."
+    )
+    url = f"https://nlp.cs.unc.edu/data/lxmert_data/{folder}/{name}.zip"
+    return Archive(url, "features", f"{name}.tsv", elsewhere=elsewhere)
 
 
 def downloadable() -> list[str]:
@@ -59,6 +72,8 @@ def download_remedy(name: str, root: Path) -> str:
 def fetch_data_set(name: str, root: Path, parts: list[str] | None = None, mirror: str | None = None) -> None:
     """Download and unpack whatever `root` lacks, after saying the size and checking the disk.
 
+    A server that is down does not hold up the other servers' archives. What it lacks is the error at the end.
+
     Args:
         parts: which of questions, features and photos; None for all.
         mirror: a base URL that serves the same archives by file name.
@@ -73,12 +88,26 @@ def fetch_data_set(name: str, root: Path, parts: list[str] | None = None, mirror
         notice(f"{root} already holds {name}.")
         return
     urls = {archive: f"{mirror.rstrip('/')}/{archive.name}" if mirror else archive.url for archive in missing}
-    _announce(urls, root)
-    root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / ".download.lock"):
-        for archive, url in urls.items():
-            if not _is_present(archive, root):
-                _fetch(archive, url, root)
+    sizes, failures = {}, {}
+    for archive, url in urls.items():
+        path = root / archive.name
+        try:
+            sizes[archive] = path.stat().st_size if path.exists() else remote_size(url, path)
+        except Unreachable as error:
+            failures[archive] = error
+            notice(f"{archive.name}: its server does not give it, so it is left for later ({archive.part})")
+    if sizes:
+        _announce(sizes, root)
+        root.mkdir(parents=True, exist_ok=True)
+    for archive in sizes:
+        try:
+            with FileLock(root / ".download.lock"):
+                if not _is_present(archive, root):
+                    _fetch(archive, urls[archive], root)
+        except Unreachable as error:
+            failures[archive] = error
+    if failures:
+        raise UserError(_describe_failures(failures, name, root))
     notice(f"{root} is ready.")
 
 
@@ -90,18 +119,27 @@ def download_unfinished(name: str, root: Path, part: str) -> bool:
 def _is_present(archive: Archive, root: Path) -> bool:
     if _unpacking_marker(archive, root).exists():
         return False
-    return (root / archive.gives).is_dir() or find_file(root, archive.gives) is not None
+    if (root / archive.gives).is_dir():
+        return any((root / archive.gives).iterdir())
+    found = find_file(root, archive.gives)  # also in packed form, so `images` finds images.zip
+    return found is not None and not (archive.growth and found.name == archive.name)
 
 
 def _unpacking_marker(archive: Archive, root: Path) -> Path:
     return root / f".{archive.name}.unpacking"
 
 
-def _announce(urls: dict[Archive, str], root: Path) -> None:
+def _describe_failures(failures: dict[Archive, Unreachable], name: str, root: Path) -> str:
+    lines = [f"{root} still lacks {len(failures)} of the archives of {name}.", *map(str, failures.values())]
+    lines += dict.fromkeys(archive.elsewhere for archive in failures if archive.elsewhere)
+    parts = " ".join(dict.fromkeys(archive.part for archive in failures))
+    return "\n".join([*lines, f"To ask for just these again, add `--only {parts}` to `compvqa data {name}`."])
+
+
+def _announce(sizes: dict[Archive, int | None], root: Path) -> None:
     to_fetch = to_unpack = 0.0
-    for archive, url in urls.items():
+    for archive, size in sizes.items():
         path = root / archive.name
-        size = path.stat().st_size if path.exists() else remote_size(url, path)
         have = next((file.stat().st_size for file in (path, partial_path(path)) if file.exists()), 0)
         notice(f"{archive.name}: {readable_size(size) if size else 'size unknown'} ({archive.part})")
         to_fetch += max((size or 0) - have, 0)
@@ -118,7 +156,7 @@ def _fetch(archive: Archive, url: str, root: Path) -> None:
         download(url, path)
         if path.suffix == ".zip" and not zipfile.is_zipfile(path):
             path.unlink()
-            raise UserError(f"{url} did not give a zip file. Get it another way and put it at {path}.")
+            raise Unreachable(f"{url} did not give a zip file. Get it another way and put it at {path}.")
     hashes = {archive.name: verified_sha256(path)}
     if archive.growth:
         _unpacking_marker(archive, root).touch()
@@ -126,5 +164,7 @@ def _fetch(archive: Archive, url: str, root: Path) -> None:
     hashes = listed_checksums(root) | hashes
     write_text(root / CHECKSUMS, "".join(f"{value}  {name}\n" for name, value in hashes.items()))
     _unpacking_marker(archive, root).unlink(missing_ok=True)
-    if archive.growth and fetched:  # an archive that the user put there is theirs to delete
+    if archive.growth and fetched:
         path.unlink()
+    elif archive.growth:  # the user may have put it there
+        notice(f"{path} is unpacked, and can be deleted.")

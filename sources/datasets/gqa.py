@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from compvqa.sources.atomic import write_json
-from compvqa.sources.datasets.catalogue import Archive
+from compvqa.sources.datasets.catalogue import Archive, lxmert_features
 from compvqa.sources.datasets.data_set import DataSet, Server
 from compvqa.sources.datasets.plugin import Alternatives
 from compvqa.sources.errors import UserError
@@ -14,7 +14,6 @@ from compvqa.sources.questions.question import Question, image_key, question_id,
 from compvqa.sources.vision.features import PublishedFeatures
 
 _OFFICIAL = "https://downloads.cs.stanford.edu/nlp/data/gqa/"
-_FEATURES = "https://nlp.cs.unc.edu/data/lxmert_data/vg_gqa_imgfeat/"
 _NOT_A_REASONING_STEP = ("exist", "query: name", "choose name")
 
 
@@ -97,8 +96,8 @@ class Gqa(DataSet):
     server = Server("submission_all", 4_237_524)
     archives = (
         Archive(_OFFICIAL + "questions1.2.zip", "questions", "train_balanced_questions.json", growth=13),
-        Archive(_FEATURES + "gqa_testdev_obj36.zip", "features", "gqa_testdev_obj36.tsv"),
-        Archive(_FEATURES + "vg_gqa_obj36.zip", "features", "vg_gqa_obj36.tsv"),
+        lxmert_features("vg_gqa_imgfeat", "gqa_testdev_obj36"),
+        lxmert_features("vg_gqa_imgfeat", "vg_gqa_obj36"),
         Archive(_OFFICIAL + "images.zip", "photos", "images", growth=1.05),
     )
     features = (

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from compvqa.sources.datasets.author_labels import AUTHOR_FILES, read_author_labels, rows_by_authors
-from compvqa.sources.datasets.catalogue import Archive
+from compvqa.sources.datasets.catalogue import Archive, lxmert_features
 from compvqa.sources.datasets.data_set import Server
 from compvqa.sources.datasets.plugin import Found
 from compvqa.sources.datasets.vqa import VISUAL_GENOME_FILES, VqaStyle, VqaStyleSettings, read_vqa_truth
@@ -17,7 +17,6 @@ from compvqa.sources.questions.vqa_text import Rule
 from compvqa.sources.vision.features import PublishedFeatures
 
 _OFFICIAL = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/"
-_FEATURES = "https://nlp.cs.unc.edu/data/lxmert_data/mscoco_imgfeat/"
 _COCO = "http://images.cocodataset.org/zips/"
 _DRIVE = "https://drive.google.com/file/d/"
 # Files that only a browser can fetch, by the start of their names.
@@ -66,8 +65,8 @@ class Vqa2(VqaStyle):
         Archive(_OFFICIAL + "v2_Questions_Val_mscoco.zip", "questions", official_files("val2014")[0], growth=7),
         Archive(_OFFICIAL + "v2_Annotations_Train_mscoco.zip", "questions", official_files("train2014")[1], growth=17),
         Archive(_OFFICIAL + "v2_Annotations_Val_mscoco.zip", "questions", official_files("val2014")[1], growth=17),
-        Archive(_FEATURES + "train2014_obj36.zip", "features", "train2014_obj36.tsv"),
-        Archive(_FEATURES + "val2014_obj36.zip", "features", "val2014_obj36.tsv"),
+        lxmert_features("mscoco_imgfeat", "train2014_obj36"),
+        lxmert_features("mscoco_imgfeat", "val2014_obj36"),
         Archive(_COCO + "train2014.zip", "photos", "train2014", growth=1.05),
         Archive(_COCO + "val2014.zip", "photos", "val2014", growth=1.05),
     )

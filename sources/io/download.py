@@ -23,6 +23,10 @@ _ATTEMPTS_WITHOUT_PROGRESS = 3
 _UNENCODED = {"Accept-Encoding": "identity"}  # byte ranges and sizes must be the file's own
 
 
+class Unreachable(UserError):
+    """A server does not give a file."""
+
+
 def is_url(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
@@ -85,8 +89,8 @@ def _fetch_rest(url: str, partial: Path, validator: Path) -> None:
                 bar.update(file.write(block))
 
 
-def _unreachable(url: str, destination: Path, error: Exception) -> UserError:
-    return UserError(
+def _unreachable(url: str, destination: Path, error: Exception) -> Unreachable:
+    return Unreachable(
         f"Cannot download {url} ({first_line(error)[:200]}). Run the command again to resume, "
         f"or get the file another way and put it at {destination}."
     )
@@ -113,13 +117,14 @@ def cached_download(url: str) -> Path:
     return destination
 
 
-def check_free_space(folder: Path, needed: int, purpose: str) -> None:
+def check_free_space(folder: Path, needed: int, purpose: str, setting: str = "data.root=FOLDER") -> None:
+    """`setting` is how the user chooses another folder."""
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     free = shutil.disk_usage(existing).free
     if free < needed:
         raise UserError(
             f"{purpose} needs {readable_size(needed)}, but {existing} has {readable_size(free)} free. "
-            "Make room, or choose another folder with data.root=FOLDER."
+            f"Make room, or choose another folder with {setting}."
         )
 
 

@@ -151,3 +151,33 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path):
     with pytest.raises(UserError, match="outside"):
         unpack(tmp_path / "a.zip", tmp_path / "root")
     assert not (tmp_path / "outside.txt").exists()
+
+
+@pytest.mark.parametrize("left", ["the archive", "an empty folder"])
+def test_packed_or_absent_photos_do_not_count_as_photos(gqa_mirror, tmp_path, cli, left):
+    root = tmp_path / "gqa"
+    root.mkdir()
+    if left == "the archive":
+        (root / "images.zip").write_bytes(gqa_mirror.files.pop("images.zip"))
+    else:
+        (root / "images").mkdir()
+    command = ("data", "gqa", f"data.root={root}", "--mirror", gqa_mirror.url, "--only", "photos")
+    assert cli(*command)[0] == 0
+    assert len(list(root.glob("images/*.jpg"))) == 30
+    assert (root / "images.zip").exists() == (left == "the archive")
+    assert "already holds" in cli(*command)[2]
+
+
+def test_a_server_that_is_down_does_not_hold_up_the_other_archives(gqa_mirror, tmp_path, cli):
+    root, every = tmp_path / "gqa", dict(gqa_mirror.files)
+    del gqa_mirror.files["gqa_testdev_obj36.zip"]
+    gqa_mirror.files["vg_gqa_obj36.zip"] = b"<html>Down for maintenance</html>"
+    command = ("data", "gqa", f"data.root={root}", "--mirror", gqa_mirror.url)
+    status, _, messages = cli(*command)
+    assert status == 2 and "is ready" not in messages
+    assert "lacks 2 of" in messages and "--only features" in messages and messages.count("Google Drive") == 1
+    assert (root / "val_balanced_questions.json").exists() and len(list(root.glob("images/*.jpg"))) == 30
+
+    gqa_mirror.files, gqa_mirror.requests = every, []
+    assert cli(*command)[0] == 0
+    assert {name for name, _ in gqa_mirror.requests} == {"gqa_testdev_obj36.zip", "vg_gqa_obj36.zip"}
