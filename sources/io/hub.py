@@ -1,5 +1,6 @@
 """Loads outside weights from a hub or a folder, and refuses any that do not fit their model."""
 
+import os
 import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,8 @@ def loading_model(name: str, key: str) -> Iterator[None]:
     """Wrap a library's loading call. Each library has its own errors for a wrong name or no network."""
     from safetensors import SafetensorError
 
+    # For a repository with only a .bin, transformers would ask a service to convert it, and fetch a second copy.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
     try:
         yield
     except (SafetensorError, pickle.UnpicklingError, EOFError) as error:

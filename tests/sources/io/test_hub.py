@@ -11,6 +11,7 @@ from compvqa.mining.encoders.image_encoders import ImageEncoderSettings, ImageVe
 from compvqa.mining.encoders.text_encoders import TextEncoderSettings, TextVectors
 from compvqa.mining.supports.translation import Translator, TranslatorSettings
 from compvqa.sources.errors import UserError
+from compvqa.sources.io.hub import loading_model
 from compvqa.sources.vision.features import ExtractorSettings
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -66,3 +67,9 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, monkeypatch, use, harm, m
     save_file(tensors | ({name: harm(tensor)} if harm else {}), tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(UserError, match=message):
         load(str(tmp_path))
+
+
+def test_no_conversion_service_is_asked_for_a_second_copy(monkeypatch):
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    with loading_model("name", "key"):
+        assert transformers.modeling_utils.is_env_variable_true("DISABLE_SAFETENSORS_CONVERSION")
