@@ -25,26 +25,30 @@ class Cost:
     shorter: str = ""  # a sentence on how to shorten it
     most_in_trial: int = 512  # the most items that a trial can be given
     is_light: bool = False  # it loads no model, and a few thousand items take it moments
+    check_for_gpu: Callable[[], None] | None = None  # raises if a library is missing that only a GPU needs; uses none
 
     def __str__(self) -> str:
         return f"{self.step}: {self.items:,} {self.unit}"
 
-    def measure(self, enough: float = 0) -> tuple[float, int]:
-        """Its seconds and bytes, from ever larger trials. One that promises less than `enough` seconds is the last."""
+    def measure(self, enough: float = 0, on_gpu: bool = False) -> tuple[float, int]:
+        """Its seconds and bytes, from ever larger trials. One that promises less than `enough` seconds is the last.
+
+        A GPU takes about as long for a few items as for a full batch, so there the second trial is the largest.
+        """
         assert self.trial is not None
         start = time.perf_counter()
         run = self.trial()
         run(1)  # a model's first call is slow
         fixed, most = time.perf_counter() - start, max(1, min(self.items, self.most_in_trial))
-        count = min(2, most)
+        count, needs_full_batch = min(2, most), on_gpu and not self.is_light
         while True:
             start = time.perf_counter()
             size = run(count)
             taken = time.perf_counter() - start
             seconds = fixed + taken * self.items / count
-            if seconds < enough or taken > _TRIAL_SECONDS or count == most:
+            if seconds < enough or count == most or (taken > _TRIAL_SECONDS and not needs_full_batch):
                 return seconds, size * self.items // count
-            count = min(4 * count, most)
+            count = most if needs_full_batch else min(4 * count, most)
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:

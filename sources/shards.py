@@ -18,24 +18,43 @@ from compvqa.sources.progress import notice, progress
 
 
 def run_shards(
-    kind: str, key: dict[str, Any], count: int, suffix: str, write: Callable[[int, BinaryIO], None]
+    kind: str,
+    key: dict[str, Any],
+    count: int,
+    suffix: str,
+    write: Callable[[int, BinaryIO], None],
+    review: Callable[[Path], None] = lambda shard: None,
 ) -> list[Path]:
     """Return the `count` shard files of the job named by `key`, calling `write(index, file)` for missing ones.
 
     A process takes whichever shard is free, so starting the same command on more GPUs or nodes
     divides the work. The second pass waits for shards that others hold, and redoes any that they dropped.
+
+    Args:
+        review: is shown the first finished shard before this process begins a further one, and may raise to stop it.
     """
     folder = entry_folder(kind, digest(key), f".v{FORMAT_VERSION}")
     paths = [folder / f"{index:05d}{suffix}" for index in range(count)]
     use(folder)
     intact = intact_files(paths)
     missing = [index for index in range(count) if paths[index] not in intact]
+
+    def review_first() -> bool:
+        """The last shard may be too short to tell anything."""
+        first = next((path for path in paths[:-1] if path.exists() and intact_files([path])), None)
+        if first:
+            review(first)
+        return first is not None
+
+    is_reviewed = False
     if missing:
+        is_reviewed = review_first()
         about_to_build(Missing(kind, folder.name, len(missing) / count))
     with progress(None, kind.replace("_", " "), total=count, initial=count - len(missing), unit="shard") as bar:
         for timeout in (0, -1):
             busy = []
             for index in missing:
+                is_reviewed = is_reviewed or review_first()
                 folder.mkdir(parents=True, exist_ok=True)
                 try:
                     lock = FileLock(folder / f"{index:05d}.lock").acquire(timeout=timeout)

@@ -16,7 +16,7 @@ import torch
 from compvqa.callbacks.control.run_logger import WandbSettings, has_wandb_account, wanted_wandb_mode
 from compvqa.config import Experiment
 from compvqa.costs.downloads import backbone_downloads, download_of, is_here
-from compvqa.costs.remaining import remaining_work, scratch_cache
+from compvqa.costs.remaining import Remaining, remaining_work, scratch_cache
 from compvqa.gpus import DRIVER_REMEDY, check_gpu, has_bf16
 from compvqa.launch.collective import sum_on_this_node, sum_over_ranks
 from compvqa.launch.sbatch import job_script
@@ -139,18 +139,23 @@ def _slurm(experiment: Experiment | None) -> Check:
 
 def _inputs(experiment: Experiment) -> Iterator[Check]:
     """The data's files, and the models of the backbone and of the steps that are not done."""
-    models: list[str] = []
+    remaining = Remaining()
     with scratch_cache():
         try:
-            models = [name for cost in remaining_work(experiment).costs for name in cost.models]
+            remaining = remaining_work(experiment)
             yield Check("data", "ok", f"{inputs_of(experiment).root} has the files that it needs.")
         except UserError as error:
             remedy = "Put that right, and run this again, which then checks the mining models too."
             yield Check("data", "failed", " ".join(str(error).split()), remedy)
+        models = [name for cost in remaining.costs for name in cost.models]
         root, own = inputs_of(experiment).root, backbone_downloads(experiment)
         absent = {
             each.name: each for each in (*own, *(download_of(name) for name in models if not is_here(name, root)))
         }
+    try:
+        remaining.check_for(experiment)
+    except UserError as error:
+        yield Check("libraries", "failed", str(error))
     for name, download in absent.items():
         if download.fault:
             remedy = "Check its name, or run `compvqa prepare --download-only` where there is a network."

@@ -12,7 +12,7 @@ _OPERATIONAL = """
     run_dir variant allow_code_change cluster cluster.* wandb.* loggers.* checkpoint.every_n_steps
     backbone.activation_checkpointing backbone.compile data.features.on_device
     data.allow_overlap data.features.stage_to data.num_workers data.micro_batch_size data.eval_batch_size
-    data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size
+    data.features.from_photos.batch_size mining.*.batch_size mining.*.shard_size mining.question_supports.min_usable
     trainer.accelerator trainer.devices trainer.num_nodes trainer.strategy trainer.accumulate_grad_batches
     trainer.tf32 trainer.benchmark trainer.inference_mode trainer.detect_anomaly trainer.profiler
     trainer.log_every_n_steps trainer.enable_*

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from compvqa.config import Experiment
 from compvqa.costs.downloads import Download, backbone_downloads, data_downloads, download_of, is_here
@@ -46,9 +46,9 @@ def estimate(experiment: Experiment) -> list[Row]:
         for cost in progress(costs, "timing the steps", leave=False):
             if absent.keys() & set(cost.models):
                 note = "`prepare --download-only` fetches its model, which the timing needs."
-                rows.append(replace(_row(replace(cost, trial=None)), note=note))
+                rows.append(Row(str(cost), note=note))
             else:
-                rows.append(_row(cost))
+                rows.append(_row(cost, experiment))
     return rows
 
 
@@ -57,10 +57,10 @@ def _download_row(download: Download) -> Row:
     return Row(f"downloading {download.name}", download.size, download.disk, note=note)
 
 
-def _row(cost: Cost, enough: float = 0) -> Row:
+def _row(cost: Cost, experiment: Experiment, enough: float = 0) -> Row:
     if cost.trial is None:
         return Row(str(cost))
-    seconds, disk = cost.measure(enough)
+    seconds, disk = cost.measure(enough, on_gpu=mining_device(experiment) != "cpu")
     ways = [cost.shorter, _SHARING * (cost.shards > 1)] * (seconds > LONG_SECONDS)
     return Row(str(cost), 0, disk, seconds, " ".join(filter(None, ways)))
 
@@ -96,7 +96,8 @@ def announcing_costs(experiment: Experiment) -> Iterator[None]:
             experiment.backbone_class.fetch(experiment.backbone_settings, root)
         for name in remaining.untold:
             experiment.mining[name].fetch(root)
-        rows = [_row(cost, enough=LONG_SECONDS) for cost in remaining.costs if not cost.is_light or cost.items > _FEW]
+        heavy = [cost for cost in remaining.costs if not cost.is_light or cost.items > _FEW]
+        rows = [_row(cost, experiment, enough=LONG_SECONDS) for cost in heavy]
         if any((row.seconds or 0) > LONG_SECONDS for row in rows):
             notice(f"Preparation comes first. It is kept, and goes on if interrupted.\n{describe(rows, experiment)}")
 

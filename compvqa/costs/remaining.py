@@ -41,6 +41,14 @@ class Remaining:
     steps: list[str] = field(default_factory=list)  # the mining steps that are not done
     untold: list[str] = field(default_factory=list)  # those of them that cannot tell their costs
 
+    def check_for(self, experiment: Experiment) -> None:
+        """What only a GPU needs is checked here, since a login node loads the models on its CPU."""
+        config = experiment.config
+        if config.trainer.accelerator != "cpu" and (config.cluster or mining_device(experiment) != "cpu"):
+            for cost in self.costs:
+                if cost.check_for_gpu:
+                    cost.check_for_gpu()
+
 
 def remaining_work(experiment: Experiment) -> Remaining:
     """Every file that the steps need is checked on the way."""

@@ -141,7 +141,9 @@ def _needs_a_job(experiment: Experiment, preparing: bool = False) -> bool:
             return False
         with run.owned():  # refuses while another job is running there
             pass
-    fetch_models(experiment, remaining_work(experiment).steps)
+    remaining = remaining_work(experiment)
+    remaining.check_for(experiment)
+    fetch_models(experiment, remaining.steps)
     return True
 
 

@@ -111,7 +111,8 @@ class ImageVectors:
         models = repositories(settings.library, settings.model, settings.weights) if left else ()
         shorter = f"{self._key}.library=mean_features needs no model, but is not the paper's method."
         shards = math.ceil(left / _SHARD_SIZE)
-        return Cost(f"encoding photos with {settings.label}", left, "photos", trial, models, shards, shorter)
+        step = f"encoding photos with {settings.label}"
+        return Cost(step, left, "photos", trial, models, shards, shorter, most_in_trial=_SHARD_SIZE)
 
     def encoder(self, device: str) -> Callable[[Sequence[Path]], list[np.ndarray]]:
         """From any number of photo files to a vector for each."""

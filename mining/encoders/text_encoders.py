@@ -73,7 +73,8 @@ class TextVectors:
         left, settings = round(share * len(texts)), self._settings
         models, shards = (settings.model,) * (settings.library == "transformers"), math.ceil(left / _SHARD_SIZE)
         shorter = f"A smaller {self._key}.model is faster."
-        return Cost(f"encoding texts with {settings.label}", left, "questions", trial, models, shards, shorter)
+        step = f"encoding texts with {settings.label}"
+        return Cost(step, left, "questions", trial, models, shards, shorter, most_in_trial=_SHARD_SIZE)
 
     def encoder(self, device: str) -> Encode:
         """From any number of texts to a vector for each."""

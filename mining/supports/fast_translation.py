@@ -44,10 +44,10 @@ def load_converted(name: str, quantisation: str, device: str, key: str = MODEL_K
         Converter(name).convert(str(folder), quantization=quantisation, force=True)
         return {"version": ctranslate2.__version__}
 
-    converted = build_once("translators", {"model": model_fingerprint(name), "quantisation": quantisation}, convert)
     place = torch.device(device)
     if place.type == "cuda":
         load_cublas()
+    converted = build_once("translators", {"model": model_fingerprint(name), "quantisation": quantisation}, convert)
     threads = torch.get_num_threads()
     compute_type = "int8_bfloat16" if quantisation == "int8" and has_bf16(device) else "default"
     return ctranslate2.Translator(

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,13 @@ from pydantic import Field, PositiveInt
 
 from compvqa.mining.step import Mine, MiningSettings, MiningStep
 from compvqa.mining.supports.paraphrase_filters import FILTERS, FilterSettings, first_fault
-from compvqa.mining.supports.translation import Translator, TranslatorSettings, back_translate, translation_cost
+from compvqa.mining.supports.translation import (
+    Translator,
+    TranslatorSettings,
+    back_translate,
+    read_translations,
+    translation_cost,
+)
 from compvqa.mining.tables import lists_of
 from compvqa.sources.cache import Artefact, build_once
 from compvqa.sources.cache.watching import Missing, share_left
@@ -21,9 +28,11 @@ from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import sha256
 from compvqa.sources.io.files import locate
 from compvqa.sources.io.packed_texts import Texts, TextWriter
-from compvqa.sources.progress import progress
+from compvqa.sources.progress import notice, progress
 from compvqa.sources.questions.paraphrases import read_paraphrases
-from compvqa.sources.settings import Text
+from compvqa.sources.settings import Text, stored_if_set
+
+_SHOWN = 3  # questions of the first shard, and paraphrases of each
 
 
 class QuestionSupportSettings(MiningSettings):
@@ -34,6 +43,9 @@ class QuestionSupportSettings(MiningSettings):
     file: Text = "paraphrases.jsonl"  # for `file` only: JSON lines, each with a `question` and its `paraphrases`
     # The fraction of distinct training questions that the file may lack; these support only themselves.
     max_missing: float = Field(0.1, ge=0, le=1)
+    min_usable: Annotated[float, Field(ge=0, le=1)] = stored_if_set(
+        0.25, "translation stops unless this fraction of its first shard's questions gets a usable paraphrase"
+    )
     size: PositiveInt = 24  # the paraphrases in each support set (the paper's M_q); a smaller set is filled with copies
     filters: FilterSettings = FilterSettings()  # the thresholds for dropping bad paraphrases
 
@@ -43,6 +55,7 @@ class QuestionSupports(MiningStep):
 
     settings_type = QuestionSupportSettings
     settings: QuestionSupportSettings
+    _reviewed: Path | None = None  # the folder of the translations that have passed `_review`
 
     def fetch(self, root: Path) -> None:
         if self.settings.source == "translator":
@@ -58,11 +71,12 @@ class QuestionSupports(MiningStep):
         texts, text_of_row = table.distinct_texts()
         source: dict[str, Any]
         if settings.source == "file":
-            paths = [self._file(mine.corpus)]
+            paths, read = [self._file(mine.corpus)], read_paraphrases
             source = {"file": sha256(paths[0]), "max_missing": settings.max_missing}
             label = f"the file {paths[0].name}"
         else:
-            paths = back_translate(texts, settings.translator, mine.device)
+            paths = back_translate(texts, settings.translator, mine.device, self._review)
+            read = partial(read_translations, settings=settings.translator)
             source = {"translator": settings.translator.identity()}
             models = " and ".join(settings.translator.models().values())
             label = f"{models} through {len(settings.translator.languages)} languages"
@@ -70,8 +84,10 @@ class QuestionSupports(MiningStep):
                 label += f", on CTranslate2 in {settings.translator.quantisation}"
 
         def write(folder: Path) -> dict[str, Any]:
+            if settings.source == "translator":  # one shard, or one for each worker, leaves no chance before
+                self._review(paths[0])
             np.save(folder / "text_of_row.npy", text_of_row)
-            report = self._write_sets(folder, texts, (record for path in paths for record in read_paraphrases(path)))
+            report = self._write_sets(folder, texts, (record for path in paths for record in read(path)))
             return {"source": label, **report, "summary": _summary(label, report)}
 
         key = {
@@ -110,6 +126,34 @@ class QuestionSupports(MiningStep):
 
     def _file(self, corpus: Corpus) -> Path:
         return locate(self.settings.file, corpus.root, "mining.question_supports.file")
+
+    def _review(self, shard: Path) -> None:
+        """Show what the translator makes of a few questions, and stop if the filters leave too little."""
+        if self._reviewed == shard.parent:
+            return
+        verdicts = {
+            question: {text: self._verdict(question, text) for text in candidates}
+            for _, question, candidates in read_translations(shard, self.settings.translator)
+        }
+        usable = sum("kept" in each.values() for each in verdicts.values())
+        lines = [f"In the first shard of translations, {usable} of {len(verdicts)} questions have a usable paraphrase."]
+        for question in spread(list(verdicts), min(_SHOWN, len(verdicts))):
+            shown = list(verdicts[question].items())[:_SHOWN]
+            lines += [f"  {question}", *(f"    {text!r}: {verdict}" for text, verdict in shown)]
+        if usable < self.settings.min_usable * len(verdicts):
+            lines.append(
+                f"That is less than {self.settings.min_usable:.0%}, so preparation stops here. Check `translator` and "
+                f"`filters` under mining.question_supports, or lower `min_usable` there. The shard is kept: {shard}"
+            )
+            raise UserError("\n".join(lines))
+        notice("\n".join(lines))
+        self._reviewed = shard.parent
+
+    def _verdict(self, original: str, candidate: str) -> str:
+        candidate = " ".join(candidate.split())
+        if fault := first_fault(original, candidate, self.settings.filters):
+            return f"dropped for {fault}"
+        return "unchanged" if candidate == original else "kept"
 
     def _write_sets(
         self, folder: Path, texts: list[str], records: Iterable[tuple[str, str, list[str]]]

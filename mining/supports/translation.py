@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -10,12 +10,13 @@ from typing import Any, BinaryIO, Literal
 from pydantic import Field, PositiveInt, model_validator
 
 from compvqa.mining.batching import Batches, placed
-from compvqa.mining.supports.fast_translation import generate_converted, load_converted
+from compvqa.mining.supports.fast_translation import generate_converted, load_converted, load_cublas
 from compvqa.sources.cost import Cost, Run, spread
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import model_fingerprint, texts_fingerprint
 from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.progress import progress
+from compvqa.sources.questions.paraphrases import read_paraphrases
 from compvqa.sources.settings import Settings, Text, stored_if_set
 from compvqa.sources.shards import run_shards
 
@@ -102,10 +103,12 @@ class Translator:
             tokenizer.src_lang = source
         first_token = None if settings.prompt else target
         generate = generate_converted if settings.engine == "ctranslate2" else _generate
+        special = set(tokenizer.all_special_ids)  # with some tokeniser files, decoding alone keeps the language codes
 
         def run(batch: list[str]) -> list[str]:
             outputs = generate(tokenizer, model, batch, first_token, settings.beams, settings.max_tokens)
-            return [text.strip() for text in tokenizer.batch_decode(outputs, skip_special_tokens=True)]
+            words = [[token for token in output if token not in special] for output in outputs]
+            return [text.strip() for text in tokenizer.batch_decode(words, skip_special_tokens=True)]
 
         return self._batches.map(run, texts, key=len)
 
@@ -126,11 +129,17 @@ class Translator:
 def _generate(tokenizer: Any, model: Any, texts: list[str], first_token: str | None, beams: int, limit: int) -> Any:
     forced = {"forced_bos_token_id": tokenizer.convert_tokens_to_ids(first_token)} if first_token else {}
     inputs = tokenizer(texts, padding=True, return_tensors="pt").to(model.device)
-    return model.generate(**inputs, num_beams=beams, do_sample=False, max_length=limit, **forced)
+    return model.generate(**inputs, num_beams=beams, do_sample=False, max_length=limit, **forced).tolist()
 
 
-def back_translate(texts: Sequence[str], settings: TranslatorSettings, device: str) -> list[Path]:
-    """Paraphrase files that cover `texts`, unfiltered, so that new thresholds need no new translation."""
+def back_translate(
+    texts: Sequence[str], settings: TranslatorSettings, device: str, review: Callable[[Path], None] = lambda shard: None
+) -> list[Path]:
+    """Paraphrase files that cover `texts`, unfiltered, so that new thresholds need no new translation.
+
+    Args:
+        review: is shown the first file before the others are translated.
+    """
     translator, size = Translator(settings, device), settings.shard_size
 
     def write(index: int, file: BinaryIO) -> None:
@@ -139,7 +148,14 @@ def back_translate(texts: Sequence[str], settings: TranslatorSettings, device: s
             file.write(json.dumps({"question": text, "paraphrases": versions}).encode() + b"\n")
 
     key = {"texts": texts_fingerprint(texts), "translator": settings.identity(), "shard_size": size}
-    return run_shards("translations", key, math.ceil(len(texts) / size), ".jsonl", write)
+    return run_shards("translations", key, math.ceil(len(texts) / size), ".jsonl", write, review)
+
+
+def read_translations(shard: Path, settings: TranslatorSettings) -> Iterator[tuple[str, str, list[str]]]:
+    """As `read_paraphrases`. In a shard of an earlier release, each text may begin with the code for English."""
+    code = "" if settings.prompt else settings.english
+    for place, question, versions in read_paraphrases(shard):
+        yield place, question, [text.removeprefix(code).strip() for text in versions]
 
 
 def translation_cost(texts: Sequence[str], share: float, settings: TranslatorSettings, device: str) -> Cost:
@@ -157,6 +173,10 @@ def translation_cost(texts: Sequence[str], share: float, settings: TranslatorSet
         trial,
         models=tuple(settings.models().values()),
         shards=math.ceil(left / settings.shard_size),
-        shorter="Add the part quick_supports, as gqa_lxmert_sups_quick does, or import a colleague's cache.",
+        shorter=(
+            "Import a colleague's cache, or add the part quick_supports, as gqa_lxmert_sups_quick does; "
+            "that needs `pip install '.[translate]'`."
+        ),
         most_in_trial=min(settings.shard_size, len(texts)),
+        check_for_gpu=load_cublas if settings.engine == "ctranslate2" else None,
     )

@@ -46,10 +46,10 @@ def test_a_trial_is_scaled_to_all_items(monkeypatch):
 
 @pytest.fixture
 def echo(monkeypatch):
-    """A translator that needs no model. Gives the sizes of its calls."""
-    calls = []
-    monkeypatch.setattr(translation.Translator, "translate", lambda _, texts, *way: calls.append(len(texts)) or texts)
-    return calls
+    """A translator that needs no model."""
+    monkeypatch.setattr(
+        translation.Translator, "translate", lambda _, texts, *way: [text.replace(" the ", " a ") for text in texts]
+    )
 
 
 def test_only_the_missing_shards_count(cold_cache, echo):
@@ -85,3 +85,15 @@ def test_a_model_that_is_not_here_is_not_fetched_for_the_timing(cli, cold_cache,
     rows = estimated(cli, *TRANSLATED, "mining.question_supports.translator.model=nobody/nothing")
     assert rows["downloading nobody/nothing"]["download_bytes"] == 2_000_000_000
     assert rows["translating with nobody/nothing"]["seconds"] is None
+
+
+def test_on_a_gpu_a_full_batch_is_timed(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+
+    def run(count):
+        clock[0] += 2  # however full the batch is
+        return count
+
+    cost = Cost("work", 60_000, "items", lambda: run, most_in_trial=600)
+    assert cost.measure(on_gpu=True) == (2 + 100 * 2, 60_000)

@@ -1,10 +1,14 @@
 import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
 
+from compvqa.mining import Mine
 from compvqa.mining.supports import translation
 from compvqa.mining.supports.paraphrase_filters import FilterSettings, first_fault
 from compvqa.mining.supports.translation import Translator, TranslatorSettings, back_translate
@@ -122,6 +126,57 @@ def test_distinct_questions_are_translated_once_and_an_interrupted_job_resumes(
     assert calls == [["Is it a dog?", "Is it a cat?"], ["Is it a bus?"], ["Is it a bus?"]]
 
 
+TRANSLATED = ["mining.question_supports={source: translator, translator: {shard_size: 10}}"]
+
+
+def translate_by(monkeypatch, reword):
+    """Gives the list of the shards' questions that are translated from here on."""
+    calls = []
+
+    def round_trips(self, texts):
+        calls.append(list(texts))
+        return reword(texts)
+
+    monkeypatch.setattr(translation.Translator, "round_trips", round_trips)
+    return calls
+
+
+def test_translation_stops_after_a_poor_first_shard_and_keeps_it(cold_cache, monkeypatch):
+    def one_is_usable(texts):
+        return [[f"So {texts[0]}"], *([text, "Was?"] for text in texts[1:])]
+
+    calls = translate_by(monkeypatch, one_is_usable)
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"(?s)1 of 10 questions.*unchanged.*'Was\?': dropped for length.*25%"):
+            mined(*TRANSLATED)
+    assert len(calls) == 1
+    report = mined(*TRANSLATED, "mining.question_supports.min_usable=0.1").report
+    assert len(calls) > 3 and sum(map(len, calls)) == report["questions"]
+
+
+def test_each_worker_translates_one_poor_shard_at_most(cold_cache, monkeypatch):
+    together = Barrier(2, timeout=20)
+
+    def nonsense(texts):
+        together.wait()
+        return [["Was?"] for _ in texts]
+
+    calls = translate_by(monkeypatch, nonsense)
+    experiments = [small("gqa_lxmert_sups", *TRANSLATED) for _ in range(2)]
+    work = Mine(checked_corpus(experiments[0]))
+    with ThreadPoolExecutor(2) as pool:
+        workers = [pool.submit(each.mining["question_supports"].build, work) for each in experiments]
+    assert all("0 of 10 questions" in str(worker.exception()) for worker in workers)
+    assert len(calls) == 2 and calls[0] != calls[1]
+
+
+def test_paraphrases_are_shown_once_and_a_stored_language_code_is_dropped(cold_cache, monkeypatch, capsys):
+    calls = translate_by(monkeypatch, lambda texts: [[f"en_XX So {text}"] for text in texts])
+    assert mined(*TRANSLATED).report["only_themselves"] == 0
+    shown = capsys.readouterr().err
+    assert shown.count("10 of 10 questions") == 1 and f"'So {calls[0][0]}': kept" in shown
+
+
 @pytest.fixture(scope="module")
 def small_mbart(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mbart")
@@ -155,6 +210,17 @@ def test_mbart_goes_out_and_back_through_24_language_codes(small_mbart, monkeypa
     assert [len(versions) for versions in translator.round_trips(["Is it a dog?", "Is it?"])] == [24, 24]
     assert len({target for _, target in legs[::2]}) == 24
     assert legs[:4] == [("en_XX", "ar_AR"), ("ar_AR", "en_XX"), ("en_XX", "cs_CZ"), ("cs_CZ", "en_XX")]
+
+
+def test_language_codes_are_dropped_whatever_the_tokenisers_files_say(small_mbart, tmp_path):
+    folder = shutil.copytree(small_mbart, tmp_path / "mbart")
+    config, vocabulary = (json.loads((folder / f"tokenizer{name}.json").read_text()) for name in ("_config", ""))
+    del config["extra_special_tokens"]
+    dump(folder / "tokenizer_config.json", config | {"additional_special_tokens": None})
+    vocabulary["added_tokens"] = [token for token in vocabulary["added_tokens"] if "_" not in token["content"]]
+    dump(folder / "tokenizer.json", vocabulary)
+    usual, odd = (Translator(TranslatorSettings(model=str(name), max_tokens=5)) for name in (small_mbart, folder))
+    assert odd.translate(["Is it?"], "de_DE", "en_XX") == usual.translate(["Is it?"], "de_DE", "en_XX") != [""]
 
 
 def test_an_unknown_language_is_refused(small_mbart):
