@@ -21,9 +21,9 @@ from compvqa.sources.cache.users import USERS
 from compvqa.sources.cache.watching import Missing, before_building
 from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.cost import Cost
-from compvqa.sources.io.limits import MAX_IMAGE_BYTES
 from compvqa.sources.registry import STAND_INS
 from compvqa.sources.vision.conversion import try_conversion
+from compvqa.sources.vision.feature_files import count_images
 from compvqa.sources.vision.features import source_of
 
 # Nothing can be counted or timed without these, and they take minutes at most.
@@ -91,24 +91,17 @@ def _corpus(experiment: Experiment) -> tuple[Corpus, Remaining]:
             return finished_corpus(experiment), Remaining()
     trains = config.trainer.trains
     corpus = open_corpus(config.data, training=trains, answers=[], extract=photo_extractor(experiment), images=False)
-    images = len(np.unique(corpus.store.image_ids))
     if files:
-        sizes = {path: sum(file.stat().st_size for file in source_of(path)[0]) for path in files}
-        shares = {path: sizes[path] / max(1, sum(sizes.values())) for path in unread or files}
-        dtype = config.data.features.dtype
-        return corpus, Remaining([_conversion(path, round(images * share), dtype) for path, share in shares.items()])
+        return corpus, Remaining([_conversion(path, config.data.features.dtype) for path in unread or files])
+    images = len(np.unique(corpus.store.image_ids))
     split = next(iter(corpus.tables))
     photos = corpus.photos(split).paths(corpus.tables[split].image_ids.tolist(), f"the {split} questions")
     left = sum(entry.files for entry in set(missing)) or round(images * missing[0].share)
     return corpus, Remaining([image_input(experiment).cost(photos, left)])
 
 
-def _conversion(path: Path, images: int, dtype: str) -> Cost:
-    if path.suffix == ".tsv":  # a published one also holds images that no question is about
-        with path.open("rb") as file:
-            images = max(
-                images, path.stat().st_size // max(1, *(len(file.readline(MAX_IMAGE_BYTES)) for _ in range(2)))
-            )
+def _conversion(path: Path, dtype: str) -> Cost:
+    images = count_images(path)
     run = partial(try_conversion, source_of(path)[1], dtype)
     return Cost(f"converting {path.name}", images, "images", lambda: run, most_in_trial=128, is_light=True)
 

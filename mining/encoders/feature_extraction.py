@@ -110,20 +110,25 @@ def extracted(
             for (key, path), picture, (features, boxes) in zip(batch, pictures, extractor()(pictures), strict=True):
                 yield ImageRegions(key, features, boxes * np.tile(picture.size, 2), picture.size, str(path))
 
-    def build(photos: list[tuple[str, Path]], wait: bool) -> Artefact:
+    def key_of(photos: list[tuple[str, Path]]) -> dict[str, Any]:
         ids, files = [key for key, _ in photos], [path for _, path in photos]
-        key = {"extractor": name, "ids": digest(ids), "photos": contents_fingerprint(files, [hashes[p] for p in files])}
-        return build_store_part("photos", key, partial(read, photos), dtype, wait=wait, files=files)
+        content = contents_fingerprint(files, [hashes[path] for path in files])
+        return {"extractor": name, "ids": digest(ids), "photos": content}
+
+    def build(number: int, wait: bool) -> Artefact:
+        photos, files = parts[number], [path for _, path in parts[number]]
+        others = [(keys[other], len(part)) for other, part in enumerate(parts) if other != number]
+        return build_store_part("photos", keys[number], partial(read, photos), dtype, wait, files, others=others)
 
     lists = [sorted(photos.items()) for photos in splits]
     paths = [path for photos in lists for _, path in photos]
     hashes = dict(zip(paths, file_hashes(paths), strict=True))
     parts = [photos[start : start + _PART_SIZE] for photos in lists for start in range(0, len(photos), _PART_SIZE)]
-    built = {}
-    for number, part in enumerate(parts):
+    keys, built = list(map(key_of, parts)), {}
+    for number in range(len(parts)):
         with suppress(Busy):
-            built[number] = build(part, wait=False)
-    return kind([built.get(number) or build(part, wait=True) for number, part in enumerate(parts)], name, paths)
+            built[number] = build(number, wait=False)
+    return kind([built.get(number) or build(number, wait=True) for number in range(len(parts))], name, paths)
 
 
 def _grid(settings: ExtractorSettings, device: str) -> Extract:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,11 +15,14 @@ from typing import Any
 import numpy as np
 
 from compvqa.sources.atomic import read_json, write_json
-from compvqa.sources.cache import MANIFEST, Artefact, build_once, digest
+from compvqa.sources.cache import MANIFEST, Artefact, build_once, cache_folder, digest
 from compvqa.sources.cache.checksums import checksums_of
+from compvqa.sources.cache.keys import entry_folder, formerly
 from compvqa.sources.errors import Damaged, UserError
+from compvqa.sources.io.download import check_free_space
 from compvqa.sources.progress import notice, progress
 
+SAMPLE = 16  # the first images of a source, from which the size of the whole is told
 _COMMIT = "commit.json"
 _SPOT_CHECKS = 8
 _ROUNDING = 0.01  # the relative distance up to which two arrays of features show the same
@@ -44,17 +47,46 @@ RegionReader = Callable[[int], Iterator[ImageRegions]]
 
 
 def build_store_part(
-    source: str, key: dict[str, Any], read: RegionReader, dtype: str, wait: bool = True, files: Sequence[Path] = ()
+    source: str,
+    key: dict[str, Any],
+    read: RegionReader,
+    dtype: str,
+    wait: bool = True,
+    files: Sequence[Path] = (),
+    count: Callable[[], int] | None = None,
+    others: Sequence[tuple[dict[str, Any], int]] = (),
 ) -> Artefact:
-    """Convert one source, streaming. An interrupted conversion goes on from its last commit.
+    """Convert one source, streaming, if the disk has room. An interrupted conversion goes on from its last commit.
 
     Args:
         files: for a source of one file per image, those files.
+        count: for any other source, tells how many images it holds.
+        others: the key and the number of images of each other part of the store, which must fit too.
     """
-    build, is_current = partial(_convert, source, read, dtype), partial(_was_made_from, files, read)
+
+    def read_if_there_is_room(skip: int) -> Iterator[ImageRegions]:
+        left, images = (count() if count else len(files)) - skip, iter(read(skip))
+        if sample := list(islice(images, min(SAMPLE, max(left, 0)))):
+            each = sum(image.features.size * np.dtype(dtype).itemsize + 4 * image.boxes.size for image in sample)
+            each //= len(sample)
+            needed = left * each + sum(_unwritten({**other, "dtype": dtype}, size * each) for other, size in others)
+            check_free_space(cache_folder(), needed, f"The feature store of {source}", "COMPVQA_CACHE=FOLDER")
+        return chain(sample, images)
+
+    build, is_current = partial(_convert, source, read_if_there_is_room, dtype), partial(_was_made_from, files, read)
     key = {**key, "dtype": dtype}
     checks: dict[str, Any] = {"is_whole": _is_whole, "is_current": is_current}
     return build_once("features", key, build, resumable=True, wait=wait, files=len(files), **checks)
+
+
+def _unwritten(key: dict[str, Any], size: int) -> int:
+    """How many of a part's `size` bytes are not on disk yet. Another process may be writing it."""
+    folder = entry_folder("features", digest(key))
+    if any(path.exists() for path in (folder, folder.with_suffix(".alias"), folder.with_name(digest(formerly(key))))):
+        return 0
+    with suppress(FileNotFoundError):
+        return max(0, size - (folder.with_suffix(".partial") / _FILES[0]).stat().st_size)
+    return size
 
 
 def try_conversion(read: RegionReader, dtype: str, count: int) -> int:

@@ -1,11 +1,13 @@
 """Reads region features as their publishers ship them."""
 
+import gzip
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
-from zipfile import BadZipFile
+from typing import IO
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import pybase64
@@ -15,7 +17,7 @@ from compvqa.sources.io.files import bounded_lines, open_utf8
 from compvqa.sources.io.json_records import json_objects
 from compvqa.sources.io.limits import MAX_IMAGE_BYTES
 from compvqa.sources.questions.question import image_key
-from compvqa.sources.vision.conversion import ImageRegions
+from compvqa.sources.vision.conversion import SAMPLE, ImageRegions
 
 _HEADERS = (b"img_id", b"image_id")
 
@@ -23,10 +25,38 @@ _HEADERS = (b"img_id", b"image_id")
 def read_tsv(path: Path, skip: int = 0) -> Iterator[ImageRegions]:
     """Bottom-up TSV (6 columns: id, width, height, ...) or LXMERT's (10 columns: id, height, width, ...)."""
     with open_utf8(path) as stream:
-        lines = enumerate(bounded_lines(stream, path, MAX_IMAGE_BYTES), 1)
-        rows = ((n, line) for n, line in lines if line.strip() and not line[:8].lower().startswith(_HEADERS))
-        for number, line in islice(rows, skip, None):
+        for number, line in islice(_tsv_rows(stream, path), skip, None):
             yield _parse_tsv_row(line.strip().split(b"\t"), f"{path}, line {number}")
+
+
+def _tsv_rows(stream: IO[bytes], path: Path) -> Iterator[tuple[int, bytes]]:
+    lines = enumerate(bounded_lines(stream, path, MAX_IMAGE_BYTES), 1)
+    return ((n, line) for n, line in lines if line.strip() and not line[:8].lower().startswith(_HEADERS))
+
+
+def count_images(path: Path) -> int:
+    """Of a source of features, with those that no question is about. A TSV file's is estimated from its first rows."""
+    if path.is_dir():
+        return len(npz_files(path))
+    if "_info.json" in path.name:
+        return sum(1 for _ in json_objects(path))
+    with open_utf8(path) as stream:
+        lengths = [len(line) for _, line in islice(_tsv_rows(stream, path), SAMPLE)]
+    if len(lengths) < SAMPLE:
+        return len(lengths)
+    return round(_unpacked_size(path) * SAMPLE / sum(lengths))
+
+
+def _unpacked_size(path: Path) -> float:
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start.startswith(b"PK\x03\x04"):
+        with ZipFile(path) as archive:
+            return max(member.file_size for member in archive.infolist())
+    if start.startswith(b"\x1f\x8b"):  # gzip records the size only up to 4 GB, so it is told from the start's growth
+        with path.open("rb") as file, gzip.open(file) as text, suppress(EOFError, OSError, zlib.error):
+            return len(text.read(1 << 24)) * path.stat().st_size / file.tell()
+    return path.stat().st_size
 
 
 def _parse_tsv_row(cells: list[bytes], place: str) -> ImageRegions:

@@ -16,7 +16,14 @@ from compvqa.sources.io.files import find_file, locate
 from compvqa.sources.registry import data_set_class
 from compvqa.sources.settings import Settings, Text, stored_if_set
 from compvqa.sources.vision.conversion import RegionReader, build_store_part
-from compvqa.sources.vision.feature_files import hdf5_chunks, npz_files, read_gqa_hdf5, read_npz_folder, read_tsv
+from compvqa.sources.vision.feature_files import (
+    count_images,
+    hdf5_chunks,
+    npz_files,
+    read_gqa_hdf5,
+    read_npz_folder,
+    read_tsv,
+)
 from compvqa.sources.vision.store import VisualStore, check_agreement
 
 
@@ -164,4 +171,5 @@ def convert_feature_file(path: Path, dtype: str) -> Artefact:
         content = texts_fingerprint(f"{file.name}:{each}" for file, each in zip(files, hashes, strict=True))
         name = Digest(content, former=digest([sizes_fingerprint(files), *hashes[::step]]))
         return build_store_part(path.name, {"files": [name]}, read, dtype, files=files)
-    return build_store_part(path.name, {"files": [verified_sha256(file) for file in files]}, read, dtype)
+    key = {"files": [verified_sha256(file) for file in files]}
+    return build_store_part(path.name, key, read, dtype, count=partial(count_images, path))
