@@ -1,13 +1,15 @@
 """Writes a trained model as a folder that opens anywhere: safetensors weights, a config and a model card."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -19,24 +21,34 @@ from compvqa.run.restoring import restored_backbone
 from compvqa.sources.atomic import write_json, write_text
 from compvqa.sources.cache import digest
 from compvqa.sources.cache.checksums import checksums_of
-from compvqa.sources.errors import UserError
+from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.io.markdown import code, plain
 from compvqa.sources.io.templates import render
 
 _KEPT_SETTINGS = ("name", "preset", "seed", "data", "optimiser", "regularisers", "auxiliary")
 _LOCAL = ("/", "~", "../", "local-dir:")
-_FOLDERS = re.compile(r"(?<![\w:/.])(?:~|\.\.)?/(?:[^\s/]+/)+")
+_SCRATCH = ".export"
+_FOLDERS_IN_A_SENTENCE = re.compile(r"""(?<![^\s(=])(['"`]?)(?:~|\.\.)?/(?:[^\s/]+/)+""")
 
 
 def write_export(saved: Saved, folder: Path, images: ImageReader, root: Path) -> Path:
     """`root` is where the files that the backbone's settings name are looked for."""
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    exists = folder.exists()
+    if exists and (folder.is_file() or any(not each.name.startswith(_SCRATCH) for each in folder.iterdir())):
         raise UserError(f"{folder} is not empty. Name a new folder for the export.")
     folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.absolute().parent, prefix=".export") as scratch:
+    with tempfile.TemporaryDirectory(dir=folder if exists else folder.absolute().parent, prefix=_SCRATCH) as scratch:
         work = Path(scratch, "model")
         work.mkdir()
-        _fill(work, saved, images, root)
-        work.replace(folder)
+        try:
+            _fill(work, saved, images, root)
+        except SafetensorError as error:  # it reports a failed write as its own kind of error
+            raise UserError(f"Cannot write {folder} ({first_line(error)}). Make room, and export again.") from error
+        if exists:  # it may be the working folder or a mount point, which cannot be replaced
+            for each in sorted(work.iterdir(), key=lambda each: each.name == CONFIG):  # the config marks a whole one
+                each.replace(folder / each.name)
+        else:
+            work.replace(folder)
     return folder
 
 
@@ -59,17 +71,17 @@ def _fill(folder: Path, saved: Saved, images: ImageReader, root: Path) -> None:
             "root": None,
             "features": {**settings["data"]["features"], "stage_to": None},
         }
-    paths = sorted({text for text in _texts([config, saved.section["backbone"]]) if text.startswith(_LOCAL)}, key=len)
+    paths = _paths_in(config | {"backbone": saved.section["backbone"]}, backbone.settings.file_settings)
     model = {
         key: saved.section[key] for key in ("format_version", "task_step", "blueprint", "answers_digest", "features")
     }
-    model["backbone"] = _portable(saved.section["backbone"], paths) | bundled
+    model["backbone"] = _without_paths(saved.section["backbone"], paths, "backbone.") | bundled
     model["history"] = {name: value for name, value in history.items() if not isinstance(value, Tensor)}
-    model["history"] |= {name: _portable(history[name], paths) for name in ("notes", "seen")}
+    model["history"] |= {name: _prose_without_paths(history[name], paths) for name in ("notes", "seen")}
     content = {
         "compvqa_format_version": EXPORT_FORMAT_VERSION,
-        "settings": _portable(settings, paths),
-        "metrics": _portable(saved.metrics, paths),
+        "settings": _without_paths(settings, paths),
+        "metrics": _prose_without_paths(saved.metrics, paths),
         "model": model,
         "files": checksums_of(folder),
     }
@@ -89,25 +101,50 @@ def _evaluated_questions(saved: Saved) -> Iterator[str]:
         yield from pq.read_table(path, columns=["text"])["text"].to_pylist()
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(each)
-
-
-def _portable(value: Any, paths: list[str]) -> Any:
-    """With every path of this machine cut to its last name. The `paths` that the settings hold may have spaces."""
+def _with_texts(value: Any, change: Callable[[str, str], str], prefix: str = "") -> Any:
+    """With each text in nested values replaced by `change(its full key, text)`."""
     if isinstance(value, Mapping):
-        return {name: _portable(each, paths) for name, each in value.items()}
+        return {name: _with_texts(each, change, f"{prefix}{name}.") for name, each in value.items()}
     if isinstance(value, list):
-        return [_portable(each, paths) for each in value]
-    if isinstance(value, str):
-        for path in reversed(paths):
-            value = value.replace(path, Path(path).name) if Path(path).name else value
-        return _FOLDERS.sub("", value)
-    return value
+        return [_with_texts(each, change, prefix) for each in value]
+    return change(prefix.removesuffix("."), value) if isinstance(value, str) else value
+
+
+def _paths_in(config: Mapping[str, Any], backbone_files: Sequence[str]) -> set[tuple[str, str]]:
+    """The keys and values of the settings that are paths of this machine.
+
+    A setting that names inputs is one even if its file has gone. Any other, such as a prompt, only if it leads to one.
+    """
+    named, paths = {"run_dir", "init_from", *(f"backbone.{key}" for key in backbone_files)}, set()
+
+    def collect(key: str, text: str) -> str:
+        names_inputs = key in named or key.startswith(("data.", "mining."))
+        if text.startswith(_LOCAL) and (names_inputs or os.path.exists(os.path.expanduser(text))):  # noqa: PTH110, PTH111
+            paths.add((key, text))
+        return text
+
+    _with_texts(config, collect)
+    return paths
+
+
+def _last_name(path: str) -> str:
+    return Path(path).name or path
+
+
+def _without_paths(settings: Mapping[str, Any], paths: set[tuple[str, str]], prefix: str = "") -> Any:
+    return _with_texts(settings, lambda key, text: _last_name(text) if (key, text) in paths else text, prefix)
+
+
+def _prose_without_paths(value: Any, paths: set[tuple[str, str]]) -> Any:
+    """For notes, which name files within sentences. The settings' own `paths` may have spaces."""
+    longest_first = sorted({path for _, path in paths}, key=len, reverse=True)
+
+    def shortened(key: str, text: str) -> str:
+        for path in longest_first:
+            text = text.replace(path.rstrip("/") or path, _last_name(path))
+        return _FOLDERS_IN_A_SENTENCE.sub(r"\1", text)
+
+    return _with_texts(value, shortened)
 
 
 def _card(content: Mapping[str, Any], reads_photos: bool, questions: int, remarks: list[str]) -> str:
@@ -119,6 +156,8 @@ def _card(content: Mapping[str, Any], reads_photos: bool, questions: int, remark
 
     return render(
         Path(__file__).with_name("card.md"),
+        code=code,
+        plain=plain,
         version=__version__,
         settings=content["settings"],
         model=model,
@@ -126,7 +165,7 @@ def _card(content: Mapping[str, Any], reads_photos: bool, questions: int, remark
         questions=questions,
         remarks=remarks,
         scores=[
-            [name, *(figure(scores.get(key)) for key in ("accuracy", "blind", "count"))]
+            [plain(name), *(figure(scores.get(key)) for key in ("accuracy", "blind", "count"))]
             for name, scores in metrics.items()
         ],
         notes=list(dict.fromkeys(notes)),

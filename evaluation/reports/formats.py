@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from compvqa.evaluation.reports.comparison import POOLED, Cell, Comparison
 from compvqa.evaluation.reports.run_records import GROUNDING
 from compvqa.evaluation.reports.text_tables import text_table
 from compvqa.evaluation.reports.training import costs, self_checks
+from compvqa.sources.io.markdown import plain
 from compvqa.sources.io.rows.cells import inert
 
 LEGEND = (
@@ -92,9 +92,6 @@ def as_text(comparison: Comparison) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    def plain(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", one_line(text))
-
     lines = []
     for rows in tables(comparison):
         header, *body = [list(map(plain, row.cells)) for row in rows]

@@ -23,6 +23,7 @@ from compvqa.lightning_modules.backbones.hub.settings import HubSettings
 from compvqa.sources.cache import digest
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.io.markdown import code
 from compvqa.sources.progress import notice
 from compvqa.sources.vision.encoded import Encode, PhotoEncoder, packed_photo, unpacked_photo
 
@@ -177,10 +178,11 @@ class HubBackbone(Backbone):
         if name is None:
             return []
         is_local = self.settings.folder is not None
-        source = "the folder `published`" if is_local else f"`{name}` at revision `{revision}`, which is downloaded"
+        source = "the folder `published`" if is_local else f"{code(name)} at revision `{revision}`, which is downloaded"
         adapter = (
             f"The folder `adapter` opens without compvqa: load that model as a `{type(self.model).__name__}`, and call "
-            f"peft's `PeftModel.from_pretrained(model, 'this/folder/adapter')`. Its prompt: `{self.settings.prompt!r}`"
+            f"peft's `PeftModel.from_pretrained(model, 'this/folder/adapter')`. Its prompt: "
+            + code(repr(self.settings.prompt))
         )
         return [f"It is built on {source}.", *[adapter] * (self.settings.lora is not None)]
 
