@@ -150,17 +150,21 @@ class Backbone(Passes):
 class ClassifierBackbone(ClassifierPasses, Backbone):
     """A backbone that picks from the answer list. It brings `answer` and `task_loss`, and needs `logits`."""
 
-    barred_answers: Sequence[int] = ()  # places in the answer list that `answer` never picks
+    barred_answers: Sequence[int] = ()  # places in the answer list that are never given as an answer
 
     def answer(self, fused: Fused) -> list[str]:
+        return [self.blueprint.answers[index] for index in self._allowed_logits(fused).argmax(dim=1).tolist()]
+
+    def best_answers(self, fused: Fused, count: int) -> list[tuple[str, float | None]]:
+        logits = self._allowed_logits(fused)[0]
+        best = logits.argsort(descending=True, stable=True)[: min(count, len(logits) - len(self.barred_answers))]
+        return [(self.blueprint.answers[index], float(logits[index].sigmoid())) for index in best.tolist()]
+
+    def _allowed_logits(self, fused: Fused) -> torch.Tensor:
+        """[B, A], with minus infinity for the barred answers."""
         logits = self.logits(fused)
         if logits.isnan().any():  # argmax would still name an answer
             raise UserError("The model's logits are NaN, so it has no answers. Try trainer.precision=32-true.")
         if self.barred_answers:
-            logits = logits.index_fill(1, torch.tensor(self.barred_answers, device=logits.device), -torch.inf)
-        return [self.blueprint.answers[index] for index in logits.argmax(dim=1).tolist()]
-
-    def best_answers(self, fused: Fused, count: int) -> list[tuple[str, float | None]]:
-        logits = self.logits(fused)[0]
-        best = logits.argsort(descending=True)[:count].tolist()
-        return [(self.blueprint.answers[index], float(logits[index].sigmoid())) for index in best]
+            return logits.index_fill(1, torch.tensor(self.barred_answers, device=logits.device), -torch.inf)
+        return logits
