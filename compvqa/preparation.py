@@ -135,9 +135,9 @@ def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
     return known, run_length(experiment, corpus) if experiment.config.trainer.trains else 0
 
 
-def finished_corpus(experiment: Experiment) -> Corpus:
+def finished_corpus(experiment: Experiment, answers: list[str] | None = None) -> Corpus:
     """As `checked_corpus`, without the dry run of the scoring, which a finished run has already passed."""
-    return _opened(experiment, photo_extractor(experiment))
+    return _opened(experiment, photo_extractor(experiment), answers)
 
 
 def _opened(experiment: Experiment, extract: Extract | None, answers: list[str] | None = None) -> Corpus:

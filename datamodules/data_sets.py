@@ -26,7 +26,8 @@ class NovelCompositionDataModule(FilesDataModule):
         """`holdout` is `SKILL:CONCEPT+CONCEPT`, or concepts alone, and `name` the data set's."""
         vars(self)["parts"] = (name,) * (name in shipped("parts"))
         super().__init__(root, name=name, holdout=holdout, **settings)
-        self.test_split = "val"
+        if self.test_split != "test":
+            self.test_split = "val"
 
 
 class TableDataModule(FilesDataModule):

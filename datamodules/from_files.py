@@ -10,7 +10,7 @@ import pyarrow as pa
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
-from compvqa.datamodules.vqa_datamodule import VqaDataModule
+from compvqa.datamodules.vqa_datamodule import DataSettings, VqaDataModule, split_to_test
 from compvqa.library.binding import Binding
 from compvqa.library.checking import annotate, guard
 from compvqa.sources.corpus import Corpus
@@ -22,7 +22,7 @@ class FilesDataModule(VqaDataModule):
     """Converts and mines when it is first needed. Use it with a data set of your own, as `name="my_data.Cards"`.
 
     Attributes:
-        test_split: the split that `Trainer.test` and `Trainer.predict` answer; at first the last of `evaluate`.
+        test_split: the split that `Trainer.test` and `Trainer.predict` answer; at first the one called `test`.
     """
 
     parts: ClassVar[tuple[str, ...]] = ()  # the shipped parts whose settings it starts from
@@ -53,17 +53,36 @@ class FilesDataModule(VqaDataModule):
             notice(f"COMPVQA_PRESET is set, so the data and the model use the preset '{preset}'.")
         self.binding = Binding(self.parts, preset, values)
         self.settings, self.training, self._on_device = self.binding.settings, None, None
-        self.test_split = (self.settings.evaluate or self.settings.evaluation_splits)[-1]
+        self.test_split = split_to_test(self.settings)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Setting `batch_size`, or any other keyword, changes that setting from the next `fit` or `test` on."""
+        settings = vars(self).get("settings")
+        if settings and name in DataSettings.known_fields().keys() | settings.model_extra.keys():
+            self._change(name, value)
+        super().__setattr__(name, value)
+
+    def _change(self, name: str, value: Any) -> None:
+        changed = self.binding.with_setting(name, value)
+        if changed.settings == self.binding.settings:
+            return
+        if self.binding.bound and self.trainer and self.trainer.state.status == "running":
+            raise UserError(f"data.{name} cannot change while the Trainer runs, since its batches are planned.")
+        self.binding.release()
+        if split_to_test(changed.settings) != split_to_test(self.binding.settings):
+            self.test_split = split_to_test(changed.settings)
+        self.binding, self.settings = changed, changed.settings
+        vars(self).pop("corpus", None)
 
     @cached_property
     def corpus(self) -> Corpus:  # type: ignore[override]
         """The prepared data. Until there is a model, its images are region features."""
-        return self.binding.corpus_without_a_model
+        return self.binding.corpus_without_a_model()
 
     def prepare_data(self) -> None:
         """Convert the files. Under a Trainer, `setup` does that and mines, so that all ranks share the work."""
         if self.trainer is None:
-            _ = self.corpus
+            self.corpus = self.binding.corpus_without_a_model()
 
     def setup(self, stage: str | None = None) -> None:
         """Prepare what the Trainer's model and regularisers need, and for `fit` plan the steps."""
@@ -71,13 +90,14 @@ class FilesDataModule(VqaDataModule):
             self.prepare_data()
         else:
             self.binding.bind(self, self.trainer, fitting=stage == "fit")
+            self._on_device = None  # the features there may be those of another model, or of files that have changed
 
     def teardown(self, stage: str) -> None:
         self.binding.release()
 
     def mined(self, step: str) -> pa.Table:
         """What a mining step finds, such as `question_supports`, as a table. It is mined now unless it is cached."""
-        return self.binding.mined_table(step, self.corpus)
+        return self.binding.mined_table(step)
 
     def scores(self, split: str, answered: Mapping[int, str], final: bool) -> dict[str, dict[str, Any]]:
         found = super().scores(split, answered, final)

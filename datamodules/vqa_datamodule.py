@@ -26,6 +26,11 @@ from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.errors import UserError
 from compvqa.sources.settings import stored_if_set
 
+FOREIGN_LOADER = (
+    "This loader was not made by the Trainer's DataModule for this model and these files, so its true answers are "
+    "unknown. Pass the DataModule itself, as in trainer.test(model, data), and choose the split with data.test_split."
+)
+
 
 class DataSettings(CorpusSettings):
     """The keys under `data`."""
@@ -40,6 +45,16 @@ class DataSettings(CorpusSettings):
     controls: bool = stored_if_set(
         False, "give beside each score that of the same weights with the images shuffled, and that of the blind guess"
     )
+
+
+def split_to_test(settings: DataSettings) -> str:
+    """`test`; or else the last whose name has that word, as `testdev` does; or else the last not for validation."""
+    splits = settings.evaluate or settings.evaluation_splits
+    if "test" in splits or ("test" in settings.files and settings.train != "test"):
+        return "test"
+    tests = [split for split in splits if "test" in split.lower()]
+    others = [split for split in splits if not split.lower().startswith(("val", "dev"))]
+    return (tests or others or splits)[-1]
 
 
 @dataclass
@@ -142,7 +157,7 @@ class VqaDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.corpus, self.settings, self.tokeniser, self.training = corpus, settings, tokeniser, training
-        self.test_split = settings.evaluation_splits[-1]  # the one that `Trainer.test` answers
+        self.test_split = split_to_test(settings)  # the one that `Trainer.test` answers
         self._on_device: tuple[Places, DeviceStore] | None = None
 
     def setup(self, stage: str) -> None:
@@ -208,14 +223,27 @@ class VqaDataModule(LightningDataModule):
         return self._serve(PlannedLoader, batches, sampler, trainer)
 
     def val_dataloader(self) -> Any:
-        """Val, if it is evaluated."""
-        return self._evaluation_loader("val") if "val" in self.corpus.tables else []
+        """The split called `val`. Without one, `fit` does not validate."""
+        if "val" in self.corpus.tables:
+            return self._evaluation_loader("val")
+        if self.trainer and self.trainer.state.fn == "validate":
+            raise UserError("No split called 'val' is evaluated. Give the one to validate on that name.")
+        return []
 
     def test_dataloader(self) -> DataLoader[Any]:
         return self._evaluation_loader(self.test_split)
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self._evaluation_loader(self.test_split, in_step=False)
+
+    def split_of(self, loader: Any) -> str:
+        """The split that one of this DataModule's evaluation loaders serves. Any other loader is an error."""
+        batches = getattr(loader, "dataset", None)
+        if isinstance(batches, EvaluationBatches) and batches.load.tokeniser is self.tokeniser:
+            for split, table in self.corpus.tables.items():
+                if table is batches.load.table:
+                    return split
+        raise UserError(FOREIGN_LOADER)
 
     def score(self, split: str, answers: Sequence[str]) -> dict[str, Any]:
         """The data set's official metrics, given one answer per row. Of val, only the rows that may select count."""

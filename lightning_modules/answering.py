@@ -10,8 +10,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import distributed
 
 from compvqa.datamodules.batches import Samples
+from compvqa.datamodules.vqa_datamodule import FOREIGN_LOADER, VqaDataModule
 from compvqa.evaluation.metrics.scorer import numeric_scores, scorer_of
 from compvqa.lightning_modules.backbone import Backbone
+from compvqa.sources.errors import UserError
 
 
 class AnsweringModule(LightningModule):
@@ -19,7 +21,7 @@ class AnsweringModule(LightningModule):
 
     Attributes:
         answers: to the split that was evaluated last, in its order, on every rank.
-        scores: those of val, when it was last evaluated.
+        scores: those of the last validation.
         reports: whether it logs its losses and scores. The command line has a callback for that.
     """
 
@@ -30,7 +32,8 @@ class AnsweringModule(LightningModule):
         self.answers: list[str] = []
         self.scores: dict[str, Any] = {}
         self.reports = True
-        self._answered: dict[int, str] = {}
+        self._answered: dict[int, str] = {}  # by row of the split that is being evaluated
+        self._split = "val"
 
     @property
     def _data(self) -> Any:
@@ -44,20 +47,33 @@ class AnsweringModule(LightningModule):
         self._answered.update(zip(samples.rows.tolist(), self.predict_step(samples), strict=True))
 
     def on_validation_epoch_start(self) -> None:
-        self._answered = {}
+        self._begin(self.trainer.val_dataloaders)
+        if self.trainer.state.fn == "fit" and self._split != "val":  # the leak guard would not know of the selection
+            raise UserError(f"Training validates on the split called 'val', and this loader serves '{self._split}'.")
 
     def on_validation_epoch_end(self) -> None:
         answered = self._gathered()
         if not self.trainer.sanity_checking:
-            self.scores = self._reported("val", "val", answered)
+            self.scores = self._reported("val", self._split, answered)
 
     def test_step(self, samples: Samples) -> None:
         self.validation_step(samples)
 
+    def on_test_epoch_start(self) -> None:
+        self._begin(self.trainer.test_dataloaders)
+
     def on_test_epoch_end(self) -> None:
         answered = self._gathered()
         if self.reports:
-            self._reported("test", self._data.test_split, answered)
+            self._reported("test", self._split, answered)
+
+    def _begin(self, loader: Any) -> None:
+        """Answers are scored by their rows, so the split is the loader's, whichever method of the Trainer runs it."""
+        if not isinstance(self._data, VqaDataModule):
+            raise UserError(FOREIGN_LOADER)
+        if isinstance(loader, list | tuple) and len(loader) == 1:
+            loader = loader[0]
+        self._split, self._answered = self._data.split_of(loader), {}
 
     def _gathered(self) -> dict[int, str]:
         parts: list[Any] = [self._answered]

@@ -14,7 +14,7 @@ from compvqa.datamodules.plan import stream
 from compvqa.datamodules.vqa_datamodule import Training
 from compvqa.lightning_modules.answering import AnsweringModule
 from compvqa.lightning_modules.backbone import Backbone
-from compvqa.lightning_modules.checkpoint_format import FORMAT_VERSION, SECTION, read_checkpoint
+from compvqa.lightning_modules.checkpoint_format import FORMAT_VERSION, SECTION
 from compvqa.lightning_modules.optimisation import OptimiserSettings, build_optimiser, learning_rate
 from compvqa.lightning_modules.passes import Term, task_pass, total_loss
 from compvqa.lightning_modules.regulariser import Regulariser
@@ -128,8 +128,9 @@ class VqaModule(AnsweringModule):
 
     def configure_callbacks(self) -> list[Callback]:
         """The moving average of `optimiser.average`, unless the Trainer has it already."""
-        from compvqa.library.modules import averaging_callbacks
+        from compvqa.library.modules import averaging_callbacks, refuse_tuning
 
+        refuse_tuning(self.trainer)  # this is the first hook, so nothing has been mined yet
         return averaging_callbacks(self)
 
     def setup(self, stage: str) -> None:
@@ -197,6 +198,8 @@ class VqaModule(AnsweringModule):
         self._set_learning_rate(batch.task_step)
 
     def on_train_start(self) -> None:
+        if self.trainer.lr_scheduler_configs:
+            raise UserError("A scheduler would be ignored, since the module sets the rate. Use optimiser.schedule.")
         if self.schedule is not None and self.global_step < self.schedule.stretch_ends[-1]:
             self._set_learning_rate(self.schedule.plan.step(self.global_step).task_step)
 
@@ -243,17 +246,20 @@ class VqaModule(AnsweringModule):
             "blueprint": self.backbone.blueprint.model_dump(),
             "answers_digest": answers_digest(self.backbone.blueprint.answers),
             "features": self.features,
+            "optimiser": self.optimiser.model_dump(),
             "averaged_weights": self.averaged_weights,
             **self.origin,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Put Lightning's counters at the saved step; the DataModule serves what follows it."""
-        saved, fitting = checkpoint[SECTION], self._trainer is not None and self.trainer.state.fn == "fit"
+        fitting = self._trainer is not None and self.trainer.state.fn == "fit"
         if self.reports and self._trainer is not None:
-            self._check_restored(saved, fitting)
+            from compvqa.library.checkpoints import accept_checkpoint
+
+            accept_checkpoint(self, checkpoint, fitting)
+        saved = checkpoint[SECTION]
         self.task_steps_done, self.averaged_weights = saved["task_step"], saved["averaged_weights"]
-        self.origin |= {"history": saved["history"]} if self.reports and "history" in saved else {}
         if not fitting:  # no regulariser's heads are needed
             own = {f"heads.{name}": x for name, x in self.heads.state_dict().items()}
             weights = checkpoint["state_dict"].items()
@@ -265,17 +271,3 @@ class VqaModule(AnsweringModule):
             loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = position
             epochs: Any = loop.epoch_progress.current
             epochs.ready = epochs.started = epochs.processed = epochs.completed = self.schedule.stretch_of(position)
-
-    def _check_restored(self, saved: Mapping[str, Any], fitting: bool) -> None:
-        """Lightning itself checks only that the tensors' shapes fit."""
-        if (path := self.trainer.ckpt_path) and Path(path).is_file():
-            read_checkpoint(Path(path))
-        if (
-            saved["answers_digest"] != answers_digest(self.backbone.blueprint.answers)
-            or saved["features"] != self.features
-        ):
-            raise UserError(f"{path} is of a model with other answers or features. Use VqaModule.load_from_checkpoint.")
-        before, now = saved.get("plan", {}), self.origin.get("plan", {})
-        if fitting and (changed := [key for key in now if before.get(key) != now[key]]):
-            cause = f"was trained with another {some_of(changed)}" if before else "was not written under such a Trainer"
-            raise UserError(f"{path} {cause}, so it cannot be resumed here. To start from its weights, use init_from.")

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -15,13 +14,15 @@ from compvqa.configuration.compose import compose_values
 from compvqa.datamodules import DataSettings, VqaDataModule
 from compvqa.datamodules.plan import AuxiliarySettings
 from compvqa.library.planning import plan_fit
-from compvqa.lightning_modules import Regulariser, VqaModule
+from compvqa.lightning_modules import Backbone, ClassifierBackbone, Regulariser, VqaModule
 from compvqa.mining import Mine
 from compvqa.preparation import (
     check_features,
     checked_corpus,
+    finished_corpus,
     look_up_words,
     mined_by,
+    mining_device,
     on_local_disk,
 )
 from compvqa.run.image_input import ExtractedFeatures
@@ -34,46 +35,64 @@ class Binding:
     """The settings of one DataModule, and the data that has been opened for it."""
 
     def __init__(self, parts: Sequence[str], preset: str | None, values: Mapping[str, Any]) -> None:
-        composed = compose_values(parts, preset, plain_values(values))
+        self._parts, self._given = parts, plain_values(values)
+        composed = compose_values(parts, preset, self._given)
         self.preset, self._values = preset, {key: composed[key] for key in values}
         self.settings = validated(DataSettings, composed["data"], "data")
         validated(AuxiliarySettings, composed["auxiliary"], "auxiliary")
         mining_steps(composed["mining"], ())
-        self._corpora: dict[tuple[Any, bool], Corpus] = {}
+        self._corpora: dict[Any, Corpus] = {}  # by the kind of image input
         self.bound: tuple[Experiment, Corpus] | None = None  # those of the latest Trainer
         self._limit: tuple[Trainer, Any] | None = None
+
+    def with_setting(self, name: str, value: Any) -> "Binding":
+        """A new one, in which this key under `data` has another value."""
+        return Binding(self._parts, self.preset, {**self._given, "data": {**self._given["data"], name: value}})
 
     def experiment(
         self, model: Mapping[str, Any], regularisers: Sequence[Regulariser] = (), **others: Any
     ) -> Experiment:
-        """As a YAML would give it, from this data and the settings `backbone`, `optimiser` and `seed`."""
+        """As a YAML would give it, from this data and the settings `backbone`, `optimiser` and `seed`.
+
+        Args:
+            model: may also have `data`, whose `features.dtype` holds unless this data has chosen one.
+        """
         values = {
             "name": "script",
             "preset": self.preset,
             "trainer": {"max_epochs": 1},
             "checkpoint": {"report": "last"},
         }
-        return check_experiment({**values, **self._values, **model, **others}, regularisers)
+        data = self._values["data"]
+        if dtype := features_dtype(model):
+            data = {**data, "features": {"dtype": dtype, **data.get("features", {})}}
+        return check_experiment({**values, **self._values, **model, "data": data, **others}, regularisers)
 
     def corpus(self, experiment: Experiment, answers: list[str] | None = None) -> Corpus:
-        """Opened once for each kind of image input. What was opened for training also serves evaluation."""
-        settings, trains = experiment.backbone_settings, experiment.config.trainer.trains
-        kind = (encoder.name(), encoder.is_cached) if (encoder := settings.photo_encoder()) else settings.pixels
-        if (corpus := self._corpora.get((kind, True)) or self._corpora.get((kind, trains))) is None:
-            corpus = self._corpora[kind, trains] = checked_corpus(experiment, None if trains else answers)
+        """As the files are now. While they stay the same, it is checked only once for each kind of image input."""
+        settings, dtype = experiment.backbone_settings, experiment.config.data.features.dtype
+        kind = (encoder.name(), encoder.is_cached, dtype) if (encoder := settings.photo_encoder()) else settings.pixels
+        corpus = self._corpora.get(kind)
+        if corpus and corpus.settings.train in corpus.tables:  # what was opened for training also serves evaluation
+            experiment = _training(experiment)
+        known = None if experiment.config.trainer.trains else answers
+        if corpus is None or corpus.fingerprints() != finished_corpus(experiment, known).fingerprints():
+            corpus = self._corpora[kind] = checked_corpus(experiment, known)
         return corpus if answers in (None, corpus.answers) else replace(corpus, answers=answers or [])
 
-    @cached_property
     def corpus_without_a_model(self) -> Corpus:
-        extract = ExtractedFeatures(self.settings.features, None, _any_device()).extractor()
-        return self._corpora.get((None, True)) or open_corpus(self.settings, training=True, extract=extract)
+        extract = ExtractedFeatures(self.settings.features, None, self._device).extractor()
+        return open_corpus(self.settings, training=True, extract=extract)
 
-    def mined_table(self, name: str, corpus: Corpus) -> pa.Table:
-        corpus = corpus if corpus.settings.train in corpus.tables else self.corpus_without_a_model
+    def mined_table(self, name: str) -> pa.Table:
+        if self.bound and self.settings.train in self.bound[1].tables:
+            corpus = self.corpus(self.bound[0])
+        else:
+            corpus = self.corpus_without_a_model()
         steps = mining_steps(self._values["mining"], [name])
         for step in steps.values():
             step.check(corpus)
-        mined = mined_by(steps, corpus, _any_device())
+        mined = mined_by(steps, corpus, self._device)
         return steps[name].table(Mine(corpus, mined), mined[name])
 
     def bind(self, data: VqaDataModule, trainer: Trainer, fitting: bool) -> None:
@@ -92,6 +111,14 @@ class Binding:
                 self._limit, trainer.limit_train_batches = (trainer, trainer.limit_train_batches), 1.0
         else:
             look_up_words(backbone, corpus, {})
+        _bar_untrained_answers(backbone, is_initial=not (fitting or module.task_steps_done))
+
+    @property
+    def _device(self) -> str:
+        """That of the latest Trainer."""
+        if self.bound:
+            return mining_device(self.bound[0])
+        return "cuda" if torch.cuda.is_available() else "cpu"
 
     def release(self) -> None:
         """Give the Trainer its own `limit_train_batches` back."""
@@ -101,7 +128,12 @@ class Binding:
     def _experiment_of(self, module: VqaModule, trainer: Any, fitting: bool) -> Experiment:
         model = {"backbone": module.backbone.settings.model_dump(), "optimiser": module.optimiser.model_dump()}
         length: dict[str, Any] = {"max_epochs": int(fitting), "precision": trainer.precision}
-        length["accelerator"] = "cpu" if trainer.strategy.root_device.type == "cpu" else "auto"
+        if module.backbone.settings.photo_encoder():  # its encodings are rounded as they were in training
+            model["data"] = module.origin.get("experiment", {}).get("data", {})
+        device = trainer.strategy.root_device
+        length["accelerator"] = "cpu" if device.type == "cpu" else "auto"
+        if device.type == "cuda":
+            length["devices"] = [device.index or 0]
         regularisers = [each for each in trainer.callbacks if isinstance(each, Regulariser) and fitting]
         if len({each.name for each in regularisers}) < len(regularisers):
             raise UserError("Two regularisers have one name. Give each its own, with the keyword `name`.")
@@ -118,5 +150,18 @@ class Binding:
         return self.experiment(model, regularisers, seed=module.seed, trainer=length, checkpoint={"report": report})
 
 
-def _any_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def features_dtype(settings: Mapping[str, Any]) -> str | None:
+    """Its `data.features.dtype`, if it has one."""
+    return settings.get("data", {}).get("features", {}).get("dtype")
+
+
+def _training(experiment: Experiment) -> Experiment:
+    trainer = experiment.config.trainer.model_copy(update={"max_epochs": 1})
+    return replace(experiment, config=experiment.config.model_copy(update={"trainer": trainer}))
+
+
+def _bar_untrained_answers(backbone: Backbone, is_initial: bool) -> None:
+    """As `compvqa eval` does for weights that have not been trained here."""
+    if isinstance(backbone, ClassifierBackbone):
+        has_trained_ones = len(backbone.untrained_answers) < len(backbone.blueprint.answers)
+        backbone.barred_answers = backbone.untrained_answers if is_initial and has_trained_ones else ()

@@ -1,18 +1,20 @@
 """Gives a Trainer's `validate` and `test` the leak guard, the blind score and the notes that a run has."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from compvqa.config import Experiment
+from compvqa.config import Experiment, check_experiment
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluation.blind import guess
 from compvqa.evaluation.self_checks import check_split
 from compvqa.evaluation.splits import score_split
 from compvqa.run.history import History
-from compvqa.run.notes import notes_on_renamed_splits, notes_on_the_data
+from compvqa.run.notes import caveats_of_methods, notes_on_renamed_splits, notes_on_the_data
 from compvqa.sources.corpus import Corpus
+from compvqa.sources.errors import UserError
 from compvqa.sources.progress import notice
 
 
@@ -20,6 +22,15 @@ def _history(data: VqaDataModule) -> History:
     assert data.trainer is not None
     origin: Any = data.trainer.lightning_module.origin
     return History.restored(origin["history"]) if "history" in origin else History()
+
+
+def _caveats_of_the_run(data: VqaDataModule) -> list[str]:
+    """For weights from the command line. Those that a script trained have theirs in their history."""
+    assert data.trainer is not None
+    origin: Any = data.trainer.lightning_module.origin
+    with suppress(UserError):  # its plug-ins may not be here
+        return list(caveats_of_methods(check_experiment(origin.get("experiment", {}))))
+    return []
 
 
 def guard(data: VqaDataModule, corpus: Corpus) -> None:
@@ -38,6 +49,7 @@ def annotate(
     history, scores = _history(data), found[split]
     overlaps = history.check(corpus).get(split, [])
     notes = [*history.notes, *(each.note for each in overlaps), *notes_on_renamed_splits(history.seen, corpus, split)]
+    notes += _caveats_of_the_run(data)
     for entry in found:
         notes += notes_on_the_data(experiment, entry, None, corpus.store.extractor, None, history.seen)
     if any(each.is_real for each in overlaps):

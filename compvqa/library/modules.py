@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from lightning import Callback
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 
 from compvqa.callbacks.control.weight_average import WeightAverage
 from compvqa.configuration.compose import compose_values, shipped
 from compvqa.configuration.registry import BUILT_IN, find_class
 from compvqa.library.binding import Binding
+from compvqa.library.checkpoints import saved_optimiser
 from compvqa.library.saved import open_saved
 from compvqa.lightning_modules import VqaModule
 from compvqa.lightning_modules.optimisation import OptimiserSettings
@@ -53,12 +55,13 @@ def _model_settings(backbone: Any, optimiser: Any, preset: str | None) -> dict[s
         named = recipe(backbone, "backbone")
         backbone, start = named["backbone"], named["optimiser"]
     elif isinstance(backbone, Mapping):
-        start = recipe(backbone.get("type"), "backbone.type")["optimiser"] if optimiser is None else {}
+        named = recipe(backbone.get("type"), "backbone.type")
+        start = named["optimiser"] if optimiser is None else {}
     else:
         raise UserError(f"backbone should be a name or a dict of settings, not {backbone!r:.60}.")
     if isinstance(optimiser, str):
-        return {"backbone": backbone, "optimiser": recipe(optimiser, "optimiser")["optimiser"]}
-    return {"backbone": backbone, "optimiser": {**start, **(optimiser or {})}}
+        start, optimiser = recipe(optimiser, "optimiser")["optimiser"], None
+    return {"backbone": backbone, "optimiser": {**start, **(optimiser or {})}, "data": named.get("data", {})}
 
 
 def module_from_saved(kind: type[VqaModule], source: str | Path, optimiser: Mapping[str, Any] | None) -> VqaModule:
@@ -66,7 +69,8 @@ def module_from_saved(kind: type[VqaModule], source: str | Path, optimiser: Mapp
     section, config = saved.section, saved.config
     backbone = restored_backbone({**saved.checkpoint, "compvqa": {**section, "averaged_weights": {}}})
     # A lone checkpoint of an earlier release does not hold its optimiser's settings.
-    recipe = config.get("optimiser") or _model_settings(section["backbone"], None, None)["optimiser"] or {"lr": 1e-4}
+    recipe = saved_optimiser(section) or config.get("optimiser")
+    recipe = recipe or _model_settings(section["backbone"], None, None)["optimiser"] or {"lr": 1e-4}
     module = kind(
         backbone, section["features"], validated(OptimiserSettings, recipe | plain_values(optimiser or {}), "optimiser")
     )
@@ -75,6 +79,21 @@ def module_from_saved(kind: type[VqaModule], source: str | Path, optimiser: Mapp
     module.origin = {"history": saved.history().saved(), "experiment": config}
     module.keep_heads(saved.checkpoint["state_dict"])
     return module
+
+
+def refuse_tuning(trainer: Any) -> None:
+    """Both of the Tuner's searches would report values that the steps never used."""
+    reasons = {
+        LearningRateFinder: "lr_find cannot set the learning rate, which follows the module's own schedule. "
+        'Compare short fits instead, each with from_data(..., optimiser={"lr": ...}).',
+        BatchSizeFinder: "scale_batch_size cannot change the batch size, since the steps are planned beforehand. "
+        "To fit a batch into memory, raise the Trainer's accumulate_grad_batches, or lower eval_batch_size.",
+    }
+    for kind, reason in reasons.items():
+        if any(isinstance(each, kind) for each in trainer.callbacks):
+            # The Tuner takes its callback out only after a search that ends well.
+            trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, kind)]
+            raise UserError(reason)
 
 
 def averaging_callbacks(module: VqaModule) -> list[Callback]:

@@ -20,6 +20,7 @@ from compvqa.preparation import (
 )
 from compvqa.run.history import History
 from compvqa.run.leak_audit import audit_holdout
+from compvqa.run.notes import caveats_of_methods
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
 
@@ -31,6 +32,7 @@ def plan_fit(data: VqaDataModule, module: VqaModule, trainer: Trainer, experimen
     history = History.of(experiment, corpus)
     if "history" in module.origin:
         history = replace(history, seen={}).after(History.restored(module.origin["history"]), corpus)
+    history = replace(history, notes=list(dict.fromkeys([*history.notes, *caveats_of_methods(experiment)])))
     history.check(corpus)
     for step in experiment.mining.values():
         step.check(corpus)

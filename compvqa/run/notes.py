@@ -14,10 +14,14 @@ from compvqa.sources.corpus.leaks import tolerated
 from compvqa.sources.questions.holdout import MIN_TEST, HoldOut
 
 
-def notes_on_the_run(experiment: Experiment, entry: str) -> Iterator[str]:
-    config = experiment.config
+def caveats_of_methods(experiment: Experiment) -> Iterator[str]:
     yield from (note for regulariser in experiment.regularisers for note in regulariser.caveats())
     yield from (note for step in experiment.mining.values() for note in step.caveats())
+
+
+def notes_on_the_run(experiment: Experiment, entry: str) -> Iterator[str]:
+    config = experiment.config
+    yield from caveats_of_methods(experiment)
     if stand_in := config.data.stand_in:
         yield from stand_in.notes(entry)
     elif config.preset and issubclass(experiment.backbone_class, Backbone):

@@ -1,0 +1,128 @@
+"""Compares a Trainer's `ckpt_path` with the model that it is loaded into. Lightning checks only the tensors' shapes."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from compvqa.callbacks.control.weight_average import WeightAverage
+from compvqa.configuration.keys import essential, flatten
+from compvqa.library.binding import Binding, features_dtype
+from compvqa.lightning_modules import Backbone, ClassifierBackbone, VqaModule
+from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
+from compvqa.lightning_modules.optimisation import OptimiserSettings
+from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.fingerprints import input_fingerprint
+from compvqa.sources.questions.answers import answers_digest
+from compvqa.sources.validation import validated
+
+# The history holds the first two, and the blueprint the commit that a revision stood for.
+_NO_EFFECT = ("backbone.seen", "backbone.pretrained.seen", "backbone.revision")
+
+
+def accept_checkpoint(module: VqaModule, checkpoint: Mapping[str, Any], fitting: bool) -> None:
+    """Refuse one that would not mean the same in this module. Otherwise the module takes on the weights' past."""
+    trainer: Any = module.trainer
+    if (path := trainer.ckpt_path) and Path(path).is_file():
+        read_checkpoint(Path(path))
+    saved = checkpoint[SECTION]
+    if differences := list(_other_model(module, saved, fitting)):
+        raise UserError(
+            f"{path} is of a model with {some_of(differences)}. VqaModule.load_from_checkpoint builds its own model, "
+            "and init_from starts a new one from its weights."
+        )
+    _round_photos_as_before(module, saved.get("experiment", {}))
+    if fitting:
+        _check_resumable(module, checkpoint, path)
+    elif "experiment" in saved:
+        module.origin["experiment"] = saved["experiment"]
+    if "history" in saved:
+        module.origin["history"] = saved["history"]
+    if isinstance(module.backbone, ClassifierBackbone) and saved["task_step"]:
+        module.backbone.barred_answers = module.backbone.untrained_answers = ()
+
+
+def saved_optimiser(saved: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The settings under `optimiser` that a checkpoint's section holds. One of an earlier release may have none."""
+    return saved.get("optimiser") or saved.get("experiment", {}).get("optimiser")
+
+
+def _other_model(module: VqaModule, saved: Mapping[str, Any], fitting: bool) -> Iterator[str]:
+    backbone, theirs = module.backbone, saved["blueprint"]
+    if saved["backbone"]["type"] != backbone.settings.type:
+        yield f"backbone.type={saved['backbone']['type']}"
+        return
+    trainer: Any = module.trainer
+    root = trainer.datamodule.corpus.root if hasattr(trainer.datamodule, "corpus") else Path()
+    yield from _other_settings(backbone, saved["backbone"], root, fitting)
+    if saved["answers_digest"] != answers_digest(backbone.blueprint.answers):
+        yield "other answers"
+    if saved["features"] != module.features:
+        yield "other features"
+    if _canonical(theirs["tokeniser"]) != _canonical(backbone.blueprint.tokeniser):
+        yield "another tokeniser or vocabulary"
+    ours = backbone.blueprint.architecture
+    if changed := [key for key, value in theirs["architecture"].items() if ours.get(key, value) != value]:
+        yield f"another architecture or published model ({some_of(changed)})"
+    if saved["averaged_weights"] and not any(isinstance(each, WeightAverage) for each in trainer.callbacks):
+        yield "a moving average of its weights (optimiser.average)"
+
+
+def _canonical(tokeniser: str) -> str:
+    """As this version of `tokenizers` writes it."""
+    return tokeniser and Tokenizer.from_str(tokeniser).to_str()
+
+
+def _other_settings(backbone: Backbone, saved: Mapping[str, Any], root: Path, fitting: bool) -> Iterator[str]:
+    """The saved ones are validated first, which gives a setting that they lack its default."""
+    settings = backbone.settings
+    before, now = (
+        essential(dict(flatten(each.model_dump(), "backbone.")))
+        for each in (validated(type(settings), saved, "The checkpoint's backbone"), settings)
+    )
+    for key in sorted(before.keys() | now.keys()):
+        old, new = before.get(key), now.get(key)
+        if old == new or key in _NO_EFFECT or (key.endswith("dropout") and not fitting):
+            continue
+        if old and new and key.removeprefix("backbone.") in settings.file_settings:
+            content = input_fingerprint(old, root)
+            if content is None or content == input_fingerprint(new, root):  # it has moved, or was copied
+                continue
+        yield f"{key}={old!r} (here {new!r})"
+
+
+def _round_photos_as_before(module: VqaModule, trained: Mapping[str, Any]) -> None:
+    """The DataModule is set up before the checkpoint is read, perhaps with encodings in another type than it had."""
+    trainer: Any = module.trainer
+    binding, dtype = getattr(trainer.datamodule, "binding", None), features_dtype(trained)
+    if not (dtype and isinstance(binding, Binding) and module.backbone.settings.photo_encoder()):
+        return
+    if dtype != trainer.datamodule.settings.features.dtype:
+        module.origin["experiment"] = trained
+        trainer.datamodule.setup(trainer.state.fn)
+
+
+def _check_resumable(module: VqaModule, checkpoint: Mapping[str, Any], path: str) -> None:
+    before, now = checkpoint[SECTION].get("plan", {}), module.origin.get("plan", {})
+    if now and not before:
+        cause = "was not written under such a Trainer"
+    elif changed := [key for key in now if before.get(key) != now[key]] + _other_optimiser(module, checkpoint):
+        cause = f"was trained with another {some_of(changed)}"
+    else:
+        return
+    raise UserError(f"{path} {cause}, so it cannot be resumed here. To start from its weights, use init_from.")
+
+
+def _other_optimiser(module: VqaModule, checkpoint: Mapping[str, Any]) -> list[str]:
+    """Torch would restore some of the old settings, and the schedule would follow the new ones."""
+    now = module.optimiser
+    if settings := saved_optimiser(checkpoint[SECTION]):
+        before = validated(OptimiserSettings, settings, "The checkpoint's optimiser")
+        return [f"optimiser.{name}" for name, value in now if getattr(before, name) != value]
+    changed = set()
+    for state in checkpoint.get("optimizer_states", []):
+        for theirs, ours in zip(state["param_groups"], module.backbone.parameter_groups(), strict=False):
+            expected = {"betas": tuple(now.betas), "eps": now.eps, "weight_decay": now.weight_decay}
+            changed |= {name for name, value in expected.items() if theirs[name] != ours.get(name, value)}
+    return [f"optimiser.{name}" for name in sorted(changed)]
