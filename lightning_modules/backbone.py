@@ -37,6 +37,8 @@ class BackboneSettings(Settings):
 
     # The settings that name a file, a folder, a URL or a hub model. A run records the content behind each.
     file_settings: ClassVar[tuple[str, ...]] = ("pretrained.weights", "pretrained.answers", "tokeniser")
+    # Those in which a model may differ from the `ckpt_path` that a Trainer loads into it.
+    free_settings: ClassVar[tuple[str, ...]] = ("pretrained.seen",)
 
     type: str  # the name of a built-in backbone, or the import path of your own class
     # The published weights to start from, and the facts that a result from them depends on.

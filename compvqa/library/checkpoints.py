@@ -17,9 +17,6 @@ from compvqa.sources.fingerprints import input_fingerprint
 from compvqa.sources.questions.answers import answers_digest
 from compvqa.sources.validation import validated
 
-# The history holds the first two, and the blueprint the commit that a revision stood for.
-_NO_EFFECT = ("backbone.seen", "backbone.pretrained.seen", "backbone.revision")
-
 
 def accept_checkpoint(module: VqaModule, checkpoint: Mapping[str, Any], fitting: bool) -> None:
     """Refuse one that would not mean the same in this module. Otherwise the module takes on the weights' past."""
@@ -83,9 +80,10 @@ def _other_settings(backbone: Backbone, saved: Mapping[str, Any], root: Path, fi
     )
     for key in sorted(before.keys() | now.keys()):
         old, new = before.get(key), now.get(key)
-        if old == new or key in _NO_EFFECT or (key.endswith("dropout") and not fitting):
+        name = key.removeprefix("backbone.")
+        if old == new or name in settings.free_settings or (name.endswith("dropout") and not fitting):
             continue
-        if old and new and key.removeprefix("backbone.") in settings.file_settings:
+        if old and new and name in settings.file_settings:
             content = input_fingerprint(old, root)
             if content is None or content == input_fingerprint(new, root):  # it has moved, or was copied
                 continue

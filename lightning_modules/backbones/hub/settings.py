@@ -22,6 +22,7 @@ def with_the_question(prompt: str) -> str:
 
 class HubSettings(BackboneSettings):
     file_settings = ("model",)
+    free_settings = ("seen", "revision")  # the blueprint holds the commit that a revision stands for
 
     pretrained: None = None  # not used: `model` names the weights
     pixels: None = None  # not used: the model's own processor prepares the photos
