@@ -2,15 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from compvqa.released.importing import serve_moved_modules
-
 if TYPE_CHECKING:
     from compvqa.library.model import load
 
 __version__ = "0.1.0"
 __all__ = ["load"]
-
-serve_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -106,19 +106,3 @@ def test_a_package_offers_every_name_that_it_lists(package):
     assert [getattr(module, name).__name__ for name in module.__all__] == module.__all__
     with pytest.raises(AttributeError, match="Misspelt"):
         _ = module.Misspelt
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        "callbacks.sups_draws.Pool",
-        "lightning_modules.backbone.Encoding",
-        "lightning_modules.backbone.Fused",
-        "lightning_modules.backbones.two_streams.LxmertSize",
-        "lightning_modules.regulariser.TaskPass",
-        "lightning_modules.regulariser.Term",
-    ],
-)
-def test_a_released_import_path_still_works(path):
-    module, _, name = path.rpartition(".")
-    assert getattr(import_module(f"compvqa.{module}"), name).__name__ == name

@@ -1,1 +1,1 @@
-"""Keeps what earlier releases offered working: module paths, functions and run folders."""
+"""Reads what earlier releases stored."""

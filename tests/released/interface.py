@@ -1,22 +1,26 @@
-"""Lists what a release offers to programs. Run it with that release to write the list that the tests hold.
+"""Lists what a release's user docs offer to programs. Run it with that release to write the list that the tests hold.
 
-Usage: interface.py FILE.json
+Usage: interface.py docs/reference/python.md FILE.json
 """
 
 import argparse
-import ast
 import inspect
 import json
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
 
-from pydantic import BaseModel
-
-from compvqa.arguments import build_parser
+from compvqa.commands.arguments import build_parser
 from compvqa.config import load_experiment
-from compvqa.experiment_files import shipped
-from compvqa.provenance import source_files
+from compvqa.configuration.compose import shipped
+
+ONLY_IN_GUIDES = [
+    ("compvqa.datamodules.tokeniser", "word_level_definition"),
+    ("compvqa.evaluation.metrics.prediction_files", "predictions_in"),
+    ("compvqa.evaluation.metrics.vqa", "VqaScorer"),
+    ("compvqa.evaluation.reports.run_records", "scored"),
+]
 
 
 def parameters(function):
@@ -30,39 +34,21 @@ def parameters(function):
     return " ".join(words)
 
 
-def defined(body):
-    for node in body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name, node
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            for target in getattr(node, "targets", None) or [node.target]:
-                names = (each for each in ast.walk(target) if isinstance(each, ast.Name))
-                yield from ((name.id, node) for name in names if isinstance(name.ctx, ast.Store))
-
-
-def names_of(module, path):
-    """Each public name, with its parameters if it can be called, or else None."""
-    names = dict.fromkeys(getattr(module, "__all__", ()))
-    for name, node in defined(ast.parse(path.read_text()).body):
-        if name.startswith("_"):
-            continue
-        value = getattr(module, name)
-        names[name] = parameters(value) if isinstance(node, ast.FunctionDef) else None
-        if isinstance(node, ast.ClassDef):
-            if not issubclass(value, BaseModel | BaseException) and {"__init__", "_fields"} & vars(value).keys():
-                names[name] = parameters(value)
-            for member, inner in defined(node.body):
-                if not member.startswith("_") and (issubclass(value, BaseModel) or hasattr(value, member)):
-                    found = getattr(value, member, None)
-                    is_method = isinstance(inner, ast.FunctionDef) and callable(found)
-                    names[f"{name}.{member}"] = parameters(found) if is_method else None
-    return names
-
-
-def modules():
-    for name, path in source_files([]).items():
-        dotted = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        yield dotted, names_of(import_module(dotted), path)
+def documented(reference):
+    """By module, each name and member that the page shows, with its parameters if it can be called, or else None."""
+    entries = [(module, name, "") for module, name in ONLY_IN_GUIDES]
+    for section in reference.split("\n### ")[1:]:
+        entries.append((*re.search(r"`from (\S+) import (\w+)`", section).groups(), section))
+    modules = {}
+    for module, name, text in entries:
+        thing, names = getattr(import_module(module), name), modules.setdefault(module, {})
+        shows_a_call = inspect.isfunction(thing) or re.search(rf"\b{name}\(|def __init__", text)
+        names[name] = parameters(thing) if shows_a_call else None
+        if inspect.isclass(thing):
+            names |= {f"{name}.{member}": None for member in re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE)}
+            for method in re.findall(r"^- `([a-z_]\w*)\(", text, re.MULTILINE):
+                names[f"{name}.{method}"] = parameters(getattr(thing, method))
+    return modules
 
 
 def commands(parser, command="compvqa"):
@@ -78,7 +64,7 @@ def commands(parser, command="compvqa"):
     yield command, arguments
 
 
-def interface():
+def interface(reference):
     experiments = {
         f"{name} preset={preset}": load_experiment(name, [f"preset={preset}"])
         for name in shipped()
@@ -86,7 +72,7 @@ def interface():
     }
     everything = [*experiments.values(), load_experiment("gqa_lxmert", ["cluster=slurm", "regularisers.mlm={}"])]
     return {
-        "modules": dict(modules()),
+        "modules": documented(reference),
         "commands": dict(commands(build_parser())),
         "yaml": {folder: list(shipped(folder)) for folder in ("", "parts", "presets", "sweeps", "clusters")},
         "run_folders": {command: str(experiment.run_dir()) for command, experiment in experiments.items()},
@@ -95,4 +81,4 @@ def interface():
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(interface(), indent=1) + "\n")
+    Path(sys.argv[2]).write_text(json.dumps(interface(Path(sys.argv[1]).read_text()), indent=1) + "\n")

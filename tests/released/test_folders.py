@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from compvqa.asking import ask
-from compvqa.run_folder import RunFolder
+from compvqa.run.folder import RunFolder
 from helpers import weights
 
 RUNS = ["sups", "novel", "rephrasings", "table", "whole"]

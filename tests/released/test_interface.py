@@ -1,22 +1,20 @@
-"""All that a release offered to programs keeps working. `interface.py` wrote the list, at that release."""
+"""All that a release's user docs offered to programs keeps working. `interface.py` wrote the lists."""
 
+import inspect
 import json
-import re
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
-from compvqa.arguments import build_parser
+from compvqa.commands.arguments import build_parser
 from compvqa.config import load_experiment
-from compvqa.experiment_files import shipped
-from compvqa.released.moved import MOVED
-from compvqa.run.provenance import package_files
+from compvqa.configuration.compose import shipped
 from released.interface import commands, parameters
 
-RELEASED = json.loads(Path(__file__).with_name("5677dc0.json").read_text())
+RELEASES = {name: json.loads(Path(__file__).with_name(f"{name}.json").read_text()) for name in ("5677dc0", "82bff9b")}
+RELEASED = RELEASES["82bff9b"]
 MPLUG = ["data.batch_size=128", "optimiser.warmup=0.007", "optimiser.warmup_lr=0"]
 CORRECTED = {
     "gqa_mplug preset=null": MPLUG,
@@ -59,8 +57,9 @@ def test_a_module_offers_its_names_with_their_parameters(path):
     for name, before in RELEASED["modules"][path].items():
         *owners, last = name.split(".")
         owner = reduce(getattr, owners, module)
-        if owners and issubclass(owner, BaseModel) and not hasattr(owner, last):
-            assert last in owner.model_fields or hasattr(owner(name="gqa"), last), name
+        if before is None and owners:  # an attribute, which an instance may be the first to have
+            sources = (inspect.getsource(base) for base in owner.__mro__ if base.__module__.startswith("compvqa"))
+            assert hasattr(owner, last) or any(f" {last}: " in text or f"self.{last}" in text for text in sources), name
         else:
             found = getattr(owner, last)
             assert before is None or accepts(parameters(found), before), name
@@ -80,31 +79,17 @@ def test_every_shipped_yaml_is_still_there():
         assert set(names) <= shipped(folder).keys()
 
 
-def test_every_experiment_has_its_settings_and_finds_its_run_folder():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_experiment_has_its_settings_and_finds_its_run_folder(release):
     """The folder's name holds a hash of the settings, so a new or changed one would orphan every stopped run."""
     keys = set(load_experiment("gqa_lxmert", ["cluster=slurm", "regularisers.mlm={}"]).flat())
-    for command, folder in RELEASED["run_folders"].items():
+    for command, folder in RELEASES[release]["run_folders"].items():
+        if release != "5677dc0" and RELEASES["5677dc0"]["run_folders"].get(command) == folder:
+            continue
         experiment = load_experiment(command.split()[0], command.split()[1:])
-        if corrected := CORRECTED.get(command):  # docs/backbones.md gives these overrides for going on with such a run
+        if release == "5677dc0" and command in CORRECTED:  # CHANGELOG.md gives these overrides for such a run
             assert str(experiment.run_dir()) != folder
-            experiment = load_experiment(command.split()[0], corrected)
+            experiment = load_experiment(command.split()[0], CORRECTED[command])
         assert str(experiment.run_dir()) == folder
         keys |= experiment.flat().keys()
-    assert set(RELEASED["settings"]) <= keys
-
-
-def test_a_moved_module_is_not_loaded_twice_and_a_split_one_offers_all_its_names():
-    from compvqa.run_folder import RunFolder
-    from compvqa.sources.toy import scenes
-
-    assert RunFolder is import_module("compvqa.run.folder").RunFolder
-    assert scenes is import_module("compvqa.sources.toy.scenes") is import_module("compvqa.sources.datasets.toy.scenes")
-    assert {"Outputs", "write_results"} <= set(import_module("compvqa.results").__all__)
-    with pytest.raises(ImportError, match="Misspelt"):
-        from compvqa.results import Misspelt  # noqa: F401
-
-
-def test_the_project_itself_uses_no_old_path():
-    gone = [f"compvqa.{old}" for old, homes in MOVED.items() if not homes.startswith(f"{old}.") and old != "evaluating"]
-    pattern = re.compile(rf"^\s*from ({'|'.join(gone)}) import", re.MULTILINE)
-    assert [name for name, path in package_files(".py").items() if pattern.search(path.read_text())] == []
+    assert set(RELEASES[release]["settings"]) <= keys
