@@ -91,8 +91,17 @@ def _prepare(options: Namespace) -> None:
     from compvqa.costs.estimate import announcing_costs, describe, estimate
     from compvqa.launch.prepare_workers import preparation_helpers
     from compvqa.launch.topology import check_own_gpu
-    from compvqa.preparation import checked_corpus, download_data, download_inputs, fetch_models, mine
+    from compvqa.preparation import (
+        check_model,
+        checked_corpus,
+        download_data,
+        download_inputs,
+        fetch_models,
+        mine,
+        on_its_recorded_model,
+    )
 
+    experiment = on_its_recorded_model(experiment)
     if options.json and not options.estimate:
         raise UserError("--json goes with --estimate.")
     if options.estimate:
@@ -109,7 +118,10 @@ def _prepare(options: Namespace) -> None:
     if not _sent_to_cluster(experiment, options, array=options.array or 1):
         check_own_gpu(experiment.config.trainer)
         with announcing_costs(experiment), preparation_helpers(experiment):
-            mine(experiment, checked_corpus(experiment))
+            corpus = checked_corpus(experiment)
+            if not options.no_download:  # otherwise the backbone's files need not be here
+                check_model(experiment, corpus)
+            mine(experiment, corpus)
         print(f"{experiment.config.name} is prepared.")
 
 

@@ -12,12 +12,14 @@ from compvqa.datamodules import VqaDataModule
 from compvqa.launch.trainer import build_trainer, naming_a_smaller_batch
 from compvqa.lightning_modules import Backbone, ClassifierBackbone, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION, checkpoint_fingerprint
+from compvqa.lightning_modules.text_limits import fit_to_texts
 from compvqa.preparation import (
     check_features,
     checked_corpus,
     history_of,
     initial_backbone,
     look_up_words,
+    on_its_recorded_model,
     on_local_disk,
     other_inputs,
     photo_extractor,
@@ -27,6 +29,7 @@ from compvqa.run.evaluation import Evaluation
 from compvqa.run.folder import RunFolder
 from compvqa.run.folder.inputs import FILE, added_or_gone, changed_inputs
 from compvqa.run.history import History
+from compvqa.run.image_input import on_the_model_of
 from compvqa.run.notes import notes_on_initial_weights
 from compvqa.run.restoring import checkpoint_facts, restored_backbone
 from compvqa.run.results import FACTS_OF_TRAINING, mined_concepts
@@ -58,7 +61,7 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
         return evaluate_initial_weights(experiment)
     changed, name = _changed_settings(trained, experiment), _chosen_checkpoint(trained, experiment, overrides)
     checkpoint, manifest = run.checkpoint(name), run.manifest()
-    backbone = restored_backbone(checkpoint)
+    backbone, experiment = restored_backbone(checkpoint), on_the_model_of(experiment, checkpoint[SECTION])
     corpus = open_corpus(
         experiment.config.data, training=False, answers=backbone.blueprint.answers, extract=photo_extractor(experiment)
     )
@@ -72,6 +75,9 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
     inputs = corpus.fingerprints() | other_inputs(experiment, corpus)
     other_data = [key for key in changed_inputs(inputs, manifest) if key != "answers"]
     other_data += [key for key in added_or_gone(inputs, manifest) if not key.startswith(of_training)]
+    # The run's own questions are read as they were then, so that it gives its results again.
+    new = [split for split in corpus.tables if f"questions.{split}" in other_data or "data.whole_texts" in changed]
+    fit_to_texts(backbone, corpus, new)
     evaluation = Evaluation(
         experiment,
         corpus,
@@ -135,7 +141,7 @@ def without_training(experiment: Experiment) -> Experiment:
 
 
 def _of_initial_weights(experiment: Experiment) -> Evaluation:
-    experiment = without_training(experiment)
+    experiment = on_its_recorded_model(without_training(experiment))
     corpus, settings = checked_corpus(experiment), experiment.backbone_settings
     weights = (key for key in settings.file_settings if experiment.flat().get(f"backbone.{key}") and key != "tokeniser")
     if not {FILE + key for key in weights} <= other_inputs(experiment, corpus).keys():
@@ -193,4 +199,6 @@ def _answers(evaluation: Evaluation, backbone: Backbone | None) -> tuple[Outputs
     data = VqaDataModule(on_local_disk(corpus), config.data, backbone.tokeniser)
     with naming_a_smaller_batch(config):
         outputs = run_model(trainer, module, data, mined_concepts(evaluation.mining))
-    return replace(outputs, notes=notes_on_initial_weights(experiment, backbone) * (evaluation.weights is None)), {}
+    if evaluation.weights is None:
+        outputs = replace(outputs, notes=notes_on_initial_weights(experiment, backbone) + outputs.notes)
+    return outputs, {}

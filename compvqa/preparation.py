@@ -1,6 +1,7 @@
 """Everything that happens before a Trainer exists: converting, checking, mining and building the model."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -19,12 +20,14 @@ from compvqa.library.saved import open_saved, saved_fingerprint
 from compvqa.library.transfer import take_weights
 from compvqa.lightning_modules import Backbone
 from compvqa.lightning_modules.checkpoint_format import SECTION
+from compvqa.lightning_modules.text_limits import fit_to_texts
 from compvqa.lightning_modules.vqa_module import torch_seed
 from compvqa.mining import Mine, MiningStep
 from compvqa.mining.encoders.feature_extraction import PendingStore
+from compvqa.run.folder import RunFolder
 from compvqa.run.folder.inputs import FILE, SCORING
 from compvqa.run.history import History
-from compvqa.run.image_input import backbone_files, backbone_pipelines, image_input
+from compvqa.run.image_input import backbone_files, backbone_pipelines, image_input, on_the_model_of
 from compvqa.run.notes import skipped_rows
 from compvqa.sources.cache import Artefact, digest
 from compvqa.sources.corpus import Corpus, open_corpus
@@ -64,14 +67,28 @@ class Prepared:
 def other_inputs(experiment: Experiment, corpus: Corpus) -> dict[str, str]:
     """Fingerprints of what a result depends on beside the prepared data: the backbone's files, and those of scoring."""
     data = corpus.settings
-    found = {FILE + key: input_fingerprint(name, corpus.root) for key, name in backbone_files(experiment).items()}
+    # A recorded commit says more than the files of the latest one, which are all that a hub's name leads to.
+    is_recorded = experiment.backbone_settings.model_dump() != experiment.config.backbone
+    files = {} if is_recorded else backbone_files(experiment)
+    found = {FILE + key: input_fingerprint(name, corpus.root) for key, name in files.items()}
     found |= {FILE + key: vectors_fingerprint(name) for key, name in backbone_pipelines(experiment).items()}
     if source := experiment.config.init_from:
         found[FILE + "init_from"] = saved_fingerprint(source)
     for split in data.evaluate:
-        files = [*filter(None, [box_file(data, corpus.root, split)]), *scorer_of(data.data_set).other_files(split)]
-        found[SCORING + split] = digest(list(map(sha256, files))) if files else None
+        paths = [*filter(None, [box_file(data, corpus.root, split)]), *scorer_of(data.data_set).other_files(split)]
+        found[SCORING + split] = digest(list(map(sha256, paths))) if paths else None
     return {key: value for key, value in found.items() if value}
+
+
+def on_its_recorded_model(experiment: Experiment) -> Experiment:
+    """A run that goes on from trained weights, its own or those of `init_from`, encodes photos as they did."""
+    if experiment.backbone_settings.photo_encoder():
+        with suppress(UserError):  # whatever is wrong with the weights is reported when they are loaded
+            if point := RunFolder(experiment.run_dir()).resume_point():
+                return on_the_model_of(experiment, point[1][SECTION])
+            if experiment.config.init_from and not experiment.config.backbone.get("revision"):
+                return on_the_model_of(experiment, open_saved(experiment.config.init_from).section)
+    return experiment
 
 
 def inputs_of(experiment: Experiment) -> Inputs:
@@ -129,6 +146,7 @@ def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
         The fingerprints that are known by then, and the run's length in steps.
     """
     corpus = _checked(experiment, image_input(experiment).extractor(dry=True))
+    check_model(experiment, corpus)
     known = corpus.fingerprints() | other_inputs(experiment, corpus)
     if isinstance(corpus.store, PendingStore):
         known = {key: value for key, value in known.items() if not key.startswith("features.")}
@@ -201,13 +219,29 @@ def check_features(expected: Mapping[str, Any], corpus: Corpus, owner: object) -
             )
 
 
-def initial_backbone(experiment: Experiment, corpus: Corpus) -> Backbone:
-    """A function of the seed, the backbone's settings and the data: regularisers play no part."""
+def _checked_backbone(experiment: Experiment, corpus: Corpus) -> Backbone:
+    """With room for the data's texts, and fit for the regularisers; not yet initialised."""
     settings = experiment.backbone_settings
     assert issubclass(experiment.backbone_class, Backbone)
     blueprint = experiment.backbone_class.design(settings, corpus)
     torch.manual_seed(torch_seed(experiment.config.seed, "backbone"))
     backbone = experiment.backbone_class(settings, blueprint)
+    fit_to_texts(backbone, corpus)
+    for regulariser in experiment.regularisers:
+        regulariser.check_backbone(backbone)
+    return backbone
+
+
+def check_model(experiment: Experiment, corpus: Corpus) -> None:
+    """For a command that only prepares or submits: refuse now what training would refuse of a new run's model."""
+    lacks_width = isinstance(corpus.store, PendingStore) and not experiment.backbone_settings.photo_encoder()
+    if experiment.config.trainer.trains and not (lacks_width or RunFolder(experiment.run_dir()).has_checkpoint):
+        _checked_backbone(experiment, corpus)
+
+
+def initial_backbone(experiment: Experiment, corpus: Corpus) -> Backbone:
+    """A function of the seed, the backbone's settings and the data: regularisers play no part."""
+    backbone, settings = _checked_backbone(experiment, corpus), experiment.backbone_settings
     if not (experiment.config.init_from and settings.pretrained):  # every one of those tensors would be replaced
         backbone.initialise(corpus)
     if experiment.config.init_from:

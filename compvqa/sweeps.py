@@ -14,7 +14,7 @@ from compvqa.configuration.sweep import Sweep
 from compvqa.evaluating import has_initial_results
 from compvqa.launch.sbatch import submit_array
 from compvqa.launch.topology import devices_per_node
-from compvqa.preparation import check_without_device, finished_corpus, mine, run_length
+from compvqa.preparation import check_without_device, finished_corpus, mine, on_its_recorded_model, run_length
 from compvqa.run.folder import RunFolder
 from compvqa.run.folder.files import FAILURE
 from compvqa.sources.atomic import write_json, write_text
@@ -47,6 +47,7 @@ def _is_done(experiment: Experiment) -> bool:
     if not run.finished:
         return False
     run.check_settings(experiment)
+    experiment = on_its_recorded_model(experiment)
     corpus = finished_corpus(experiment)
     run.check_inputs(mine(experiment, corpus).fingerprints(), steps := run_length(experiment, corpus))
     return run.finished_at(steps)

@@ -13,7 +13,15 @@ from compvqa.evaluating import evaluate_initial_weights
 from compvqa.launch.prepare_workers import preparation_helpers
 from compvqa.launch.topology import cluster_environment
 from compvqa.launch.trainer import accumulation, naming_a_smaller_batch
-from compvqa.preparation import checked_corpus, history_of, initial_backbone, mine, other_inputs, run_length
+from compvqa.preparation import (
+    checked_corpus,
+    history_of,
+    initial_backbone,
+    mine,
+    on_its_recorded_model,
+    other_inputs,
+    run_length,
+)
 from compvqa.run.answering import run_model
 from compvqa.run.fitting import Fitting
 from compvqa.run.folder import RunFolder
@@ -29,7 +37,7 @@ def train(experiment: Experiment, callbacks: tuple[Any, ...] = ()) -> RunFolder:
     """
     if not experiment.config.trainer.trains:
         return evaluate_initial_weights(experiment)
-    experiment = for_this_machine(experiment)
+    experiment = on_its_recorded_model(for_this_machine(experiment))
     run = RunFolder(experiment.run_dir())
     with run.noting_failure(unless=Interrupted):
         _train(experiment, run, callbacks)

@@ -1,7 +1,7 @@
 """Tokenises questions and answers as they stand in a language model's prompt."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tokenizers
 import torch
@@ -48,25 +48,31 @@ class Reply:
 class PromptTokeniser(Tokeniser):
     """For a model that writes its answer. The fixed parts of its prompt are left to the backbone."""
 
-    def __init__(self, definition: str, max_tokens: int, pad: str, mask: str, frame: Frame, reply: Reply) -> None:
-        super().__init__(definition, max_tokens, pad, mask)
-        self.max_tokens += sum(frame.margins) + 2  # a margin's character may be a token, and so may a split word's part
-        self._frame, self._reply, self._whole = frame, reply, whole_encoder(definition)
-        self._context_length = len(self._whole.encode(reply.context, add_special_tokens=False))
+    def __init__(
+        self, definition: str, max_tokens: int, pad: str, mask: str, frame: Frame, reply: Reply, capacity: int = 0
+    ) -> None:
+        super().__init__(definition, max_tokens, pad, mask, capacity)
+        self._frame, self._reply = frame, reply
+        self._context_length = len(self.text_ids(reply.context))
+
+    @property
+    def longest_row(self) -> int:
+        """A margin's character may be a token, and so may a split word's part."""
+        return self.max_tokens + sum(self._frame.margins) + 2
+
+    def limit_answers(self, tokens: int) -> None:
+        self._reply = replace(self._reply, max_tokens=tokens)
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
-        kept = (
-            text[: self.kept_characters(text)] if self._tokenizer.encode(text).overflowing else text for text in texts
-        )
-        rows = [torch.tensor(self._frame.tokens(self._whole, text), dtype=torch.long).view(-1, 3) for text in kept]
-        table = pad_sequence([row[: self.max_tokens] for row in rows], batch_first=True, padding_value=-1)
+        kept = (text[: self.kept_characters(text)] if self.length(text) > self.max_tokens else text for text in texts)
+        rows = [torch.tensor(self._frame.tokens(self._tokenizer, text), dtype=torch.long).view(-1, 3) for text in kept]
+        table = pad_sequence([row[: self.longest_row] for row in rows], batch_first=True, padding_value=-1)
         mask = table[..., 0] >= 0
         return Tokens(table[..., 0].masked_fill(~mask, self.pad_id), mask, table[..., 1:].clamp(min=0))
 
     def answer_ids(self, answer: str) -> list[int]:
         """Without the end token, and uncut."""
-        text = self._reply.context + self._reply.lead + answer
-        return self._whole.encode(text, add_special_tokens=False).ids[self._context_length :]
+        return self.text_ids(self._reply.context + self._reply.lead + answer)[self._context_length :]
 
     def targets(self, scores: Tensor, answers: Sequence[Sequence[str]], values: Sequence[Sequence[float]]) -> Targets:
         reply = self._reply
@@ -79,10 +85,3 @@ class PromptTokeniser(Tokeniser):
                 ids[row, place, : len(sequence)] = torch.tensor(sequence)
                 weights[row, place] = share / (sum(shares) or 1)
         return TextTargets(scores, ids, weights)  # type: ignore[return-value]
-
-
-def whole_encoder(definition: str) -> tokenizers.Tokenizer:
-    encoder = tokenizers.Tokenizer.from_str(definition)
-    encoder.no_truncation()
-    encoder.no_padding()
-    return encoder

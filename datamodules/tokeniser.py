@@ -1,9 +1,10 @@
 """One tokeniser type for all backbones, with character offsets and a form that fits in a checkpoint."""
 
+import copy
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
@@ -15,6 +16,7 @@ from compvqa.sources.errors import UserError, first_line
 from compvqa.sources.io.files import read_lines
 from compvqa.sources.progress import progress
 
+LONGEST_QUESTION = 512  # tokens: BERT's positions, and a bound for the models that have none
 _MARKS = "[.,'!?\"()*#:;\u3001\u3002\uff01\uff0c\uff1f]"  # the last five are those of Chinese and Japanese
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 
@@ -23,13 +25,16 @@ class Tokeniser:
     """Wraps a `tokenizers.Tokenizer`, given as its JSON.
 
     Attributes:
-        max_tokens: questions are cut to this length.
+        max_tokens: questions are cut to this length. It is raised where they are longer, up to `capacity`.
+        capacity: the most tokens that the model's weights can read; by default `max_tokens`.
         pad_id: the id of the padding token.
         mask_id: the id of the token that hides a word.
     """
 
-    def __init__(self, definition: str, max_tokens: int, pad: str = "[PAD]", mask: str = "[MASK]") -> None:
-        self.max_tokens = max_tokens
+    def __init__(
+        self, definition: str, max_tokens: int, pad: str = "[PAD]", mask: str = "[MASK]", capacity: int = 0
+    ) -> None:
+        self.max_tokens, self.capacity = max_tokens, max(capacity, max_tokens)
         self._load(definition)
         self._size = self._tokenizer.get_vocab_size()
         self.pad_id, self.mask_id = self._tokenizer.token_to_id(pad), self._tokenizer.token_to_id(mask)
@@ -37,9 +42,38 @@ class Tokeniser:
             raise UserError(f"The tokeniser needs the tokens {pad} and {mask}.")
 
     def _load(self, definition: str) -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        self._tokenizer.enable_truncation(self.max_tokens)
-        self._tokenizer.no_padding()
+        self._tokenizer = whole_encoder(definition)
+
+    def with_limit(self, max_tokens: int) -> Self:
+        """A copy that cuts at another length."""
+        other = copy.copy(self)
+        other.max_tokens = max_tokens
+        return other
+
+    @property
+    def longest_row(self) -> int:
+        """The most positions that the `Tokens` of a question can have."""
+        return self.max_tokens
+
+    def length(self, text: str) -> int:
+        """The tokens of the uncut text, with those that are put around it."""
+        return len(self._tokenizer.encode(text))
+
+    def text_ids(self, text: str) -> list[int]:
+        """The uncut text's own tokens."""
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    @property
+    def unknown_id(self) -> int | None:
+        """The id of the token that stands for whatever the vocabulary lacks."""
+        return self._tokenizer.token_to_id(getattr(self._tokenizer.model, "unk_token", None) or "<unk>")
+
+    def _cut(self, text: str) -> tokenizers.Encoding:
+        if len(whole := self._tokenizer.encode(text)) <= self.max_tokens:
+            return whole
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        encoding.truncate(max(self.max_tokens - self._tokenizer.num_special_tokens_to_add(False), 0))
+        return self._tokenizer.post_process(encoding)
 
     def __len__(self) -> int:
         """The number of tokens that have trained embeddings. Those from `extend` are numbered after them."""
@@ -60,14 +94,13 @@ class Tokeniser:
 
     def unknown_rate(self, texts: Sequence[str], uses: Sequence[int]) -> float:
         """The percentage of the texts' tokens that are unknown, with each text counted `uses` times."""
-        unknown_id = self._tokenizer.token_to_id(getattr(self._tokenizer.model, "unk_token", None) or "<unk>")
-        ids = (self._tokenizer.encode(text, add_special_tokens=False).ids for text in texts)
+        unknown_id, ids = self.unknown_id, map(self.text_ids, texts)
         unknown, total = np.array(uses) @ np.array([(each.count(unknown_id), len(each)) for each in ids])
         return float(100 * unknown / max(total, 1))
 
     def cut_rate(self, texts: Sequence[str], uses: Sequence[int]) -> float:
         """The percentage of the texts that are longer than `max_tokens`, with each counted `uses` times."""
-        return float(100 * np.average([bool(self._tokenizer.encode(text).overflowing) for text in texts], weights=uses))
+        return float(100 * np.average([self.length(text) > self.max_tokens for text in texts], weights=uses))
 
     def vocabulary(self) -> dict[str, int]:
         """Each token's id."""
@@ -75,7 +108,7 @@ class Tokeniser:
 
     def kept_characters(self, text: str) -> int:
         """How far into the text its tokens reach before they are cut."""
-        return max((end for _, end in self._tokenizer.encode(text).offsets), default=0)
+        return max((end for _, end in self._cut(text).offsets), default=0)
 
     def targets(self, scores: Tensor, answers: Sequence[Sequence[str]], values: Sequence[Sequence[float]]) -> Targets:
         """What the loss reads, from the `scores` [B, A] over the answer list, and each row's answers and scores."""
@@ -83,7 +116,7 @@ class Tokeniser:
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
         """Tokenise the texts, padding to the longest."""
-        encodings = [self._tokenizer.encode(text) for text in texts]  # no thread pool: workers are forked
+        encodings = [self._cut(text) for text in texts]  # no thread pool: workers are forked
         lengths = np.array([len(encoding) for encoding in encodings])
         ids = np.full((len(texts), max(lengths.max(), 1)), self.pad_id)
         offsets = np.zeros((*ids.shape, 2), np.int64)
@@ -92,6 +125,13 @@ class Tokeniser:
                 ids[row, :length], offsets[row, :length] = encoding.ids, encoding.offsets
         mask = np.arange(ids.shape[1]) < lengths[:, None]
         return Tokens(torch.from_numpy(ids), torch.from_numpy(mask), torch.from_numpy(offsets))
+
+
+def whole_encoder(definition: str) -> tokenizers.Tokenizer:
+    encoder = tokenizers.Tokenizer.from_str(definition)
+    encoder.no_truncation()
+    encoder.no_padding()
+    return encoder
 
 
 def bert_definition(name: str, root: Path) -> str:

@@ -28,7 +28,7 @@ def check_split(
     if (unknown := scores.get("unknown_words", 0)) > _MOST_UNKNOWN:
         yield f"{unknown:.0f}% of the words in {split} are unknown to the tokeniser. Does it fit their language?"
     if (cut := scores.get("cut_questions", 0)) > _MOST_CUT:
-        yield f"{cut:.0f}% of the {split} questions are cut short by the tokeniser. Shorten them, or raise max_tokens."
+        yield f"{cut:.0f}% of the {split} questions are cut short by the tokeniser. See data.whole_texts."
     ((favourite, count),) = Counter(answers).most_common(1)
     truths = Counter(corpus.tables[split].stream("main_answer"))
     if len(answers) > 1 and 100 * count >= _NEARLY_ALL * len(answers) > 100 * truths[favourite] + 10 * len(answers):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -61,6 +61,10 @@ class BackboneSettings(Settings):
         """For a model that prepares and encodes photos itself. Its backbone also has `read_photos`."""
         return None
 
+    def as_built(self, blueprint: "Blueprint") -> Self:
+        """These settings, naming the very version of the published model that the blueprint was designed on."""
+        return self
+
 
 class Blueprint(Settings):
     """What, beside its settings, rebuilds a backbone from a checkpoint without data or network."""
@@ -87,6 +91,7 @@ class Backbone(Passes):
     settings_type: ClassVar[type[BackboneSettings]] = BackboneSettings
     lacks_word_states: ClassVar[str | None] = None  # if `Fused.words` cannot depend on the image, the reason
     is_open_ended: ClassVar[bool] = False  # whether it can give any answer, so that evaluation needs no answer list
+    question_limit: ClassVar[str] = "max_tokens"  # the setting that holds the tokeniser's `max_tokens`
     tokeniser: Tokeniser
     untrained_answers: Sequence[int] = ()
 

@@ -79,6 +79,9 @@ class Regulariser(Callback, ABC):
         """The keys under `mining` whose artefacts `draws` reads."""
         return ()
 
+    def check_backbone(self, backbone: Backbone) -> None:
+        """Raise `UserError` if it cannot train this backbone. It is called before anything is mined."""
+
     def build_heads(self, backbone: Backbone) -> nn.Module | None:
         """Its own trainable layers, if any. They are optimised and saved with the model, and passed to `losses`."""
         return None

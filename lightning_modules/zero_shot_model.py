@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from compvqa.lightning_modules.backbone import Backbone, BackboneSettings
+from compvqa.sources.corpus import Corpus
 
 
 class ZeroShotModel(ABC):
@@ -29,6 +30,9 @@ class ZeroShotModel(ABC):
     def without_data(cls, settings: Any) -> Backbone | None:
         """The same model as a backbone, if there is one. `compvqa.load` needs it."""
         return None
+
+    def prepare(self, corpus: Corpus) -> None:  # noqa: B027
+        """Called once with the data that it is about to be asked, to make room for its texts or refuse them."""
 
     @abstractmethod
     def replies(self, questions: Sequence[str], photos: Sequence[Path]) -> list[str]:

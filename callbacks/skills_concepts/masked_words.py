@@ -47,7 +47,7 @@ class MaskDraws:
         samples = load.samples(rng.integers(len(load.table), size=len(step.rows))[step.own])
         tokens = samples.questions
         # Drawn at full length for the whole batch, so that neither padding nor ranks change a row's draw.
-        noise = torch.from_numpy(rng.random((3, len(step.rows), tokeniser.max_tokens)))
+        noise = torch.from_numpy(rng.random((3, len(step.rows), tokeniser.longest_row)))
         pick, action, word = noise[:, step.own, : tokens.ids.shape[1]]
         pick = pick.masked_fill(~tokens.word_mask, 2)
         chosen = ((pick < self.rate) | (pick == pick.amin(dim=1, keepdim=True))) & tokens.word_mask

@@ -17,7 +17,7 @@ from compvqa.costs.remaining import remaining_work
 from compvqa.evaluating import has_initial_results
 from compvqa.launch.slurm_script import batch_script
 from compvqa.launch.trainer import accumulation
-from compvqa.preparation import check_without_device, fetch_models
+from compvqa.preparation import check_without_device, fetch_models, on_its_recorded_model
 from compvqa.run.folder import RunFolder
 from compvqa.run.provenance import environment, package_files, source_files
 from compvqa.sources.atomic import write_json, write_text
@@ -134,6 +134,7 @@ def _needs_a_job(experiment: Experiment, preparing: bool = False) -> bool:
         return False
     if not preparing:
         run.check_settings(experiment)
+    experiment = on_its_recorded_model(experiment)
     fingerprints, steps = check_without_device(experiment)
     if not preparing:
         run.check_inputs(fingerprints, steps, partial=True)

@@ -15,6 +15,7 @@ from compvqa.datamodules import DataSettings, VqaDataModule
 from compvqa.datamodules.plan import AuxiliarySettings
 from compvqa.library.planning import plan_fit
 from compvqa.lightning_modules import Backbone, ClassifierBackbone, Regulariser, VqaModule
+from compvqa.lightning_modules.text_limits import fit_to_texts
 from compvqa.mining import Mine
 from compvqa.preparation import (
     check_features,
@@ -103,6 +104,7 @@ class Binding:
         experiment, backbone = self._experiment_of(module, trainer, fitting), module.backbone
         corpus = self.corpus(experiment, backbone.blueprint.answers)
         check_features(module.features, corpus, "The model")
+        fit_to_texts(backbone, corpus)
         self.bound = experiment, corpus
         data.settings, data.tokeniser, data.corpus = experiment.config.data, backbone.tokeniser, on_local_disk(corpus)
         if fitting:

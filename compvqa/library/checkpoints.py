@@ -12,6 +12,7 @@ from compvqa.library.binding import Binding, features_dtype
 from compvqa.lightning_modules import Backbone, ClassifierBackbone, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
 from compvqa.lightning_modules.optimisation import OptimiserSettings
+from compvqa.lightning_modules.text_limits import limits_of
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import input_fingerprint
 from compvqa.sources.questions.answers import answers_digest
@@ -73,7 +74,7 @@ def _canonical(tokeniser: str) -> str:
 
 def _other_settings(backbone: Backbone, saved: Mapping[str, Any], root: Path, fitting: bool) -> Iterator[str]:
     """The saved ones are validated first, which gives a setting that they lack its default."""
-    settings = backbone.settings
+    settings, can_grow = backbone.settings, backbone.tokeniser.capacity > backbone.tokeniser.max_tokens
     before, now = (
         essential(dict(flatten(each.model_dump(), "backbone.")))
         for each in (validated(type(settings), saved, "The checkpoint's backbone"), settings)
@@ -82,6 +83,8 @@ def _other_settings(backbone: Backbone, saved: Mapping[str, Any], root: Path, fi
         old, new = before.get(key), now.get(key)
         name = key.removeprefix("backbone.")
         if old == new or name in settings.free_settings or (name.endswith("dropout") and not fitting):
+            continue
+        if name in limits_of(backbone) and can_grow and old and new and old < new:  # this data has longer texts
             continue
         if old and new and name in settings.file_settings:
             content = input_fingerprint(old, root)

@@ -17,7 +17,7 @@ from compvqa.library.checkpoints import saved_optimiser
 from compvqa.library.saved import open_saved
 from compvqa.lightning_modules import VqaModule
 from compvqa.lightning_modules.optimisation import OptimiserSettings
-from compvqa.preparation import initial_backbone
+from compvqa.preparation import initial_backbone, on_its_recorded_model
 from compvqa.run.history import History
 from compvqa.run.restoring import restored_backbone
 from compvqa.sources.errors import UserError
@@ -32,6 +32,7 @@ def module_from_data(
     model = _model_settings(plain_values(backbone), plain_values(optimiser), binding.preset)
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
     experiment = binding.experiment(model, seed=seed, init_from=plain_values(init_from))
+    experiment = on_its_recorded_model(experiment)
     corpus = binding.corpus(experiment)
     with torch.random.fork_rng():
         module = kind(initial_backbone(experiment, corpus), corpus.store.identity, experiment.config.optimiser)

@@ -36,6 +36,8 @@ def plan_fit(data: VqaDataModule, module: VqaModule, trainer: Trainer, experimen
     history.check(corpus)
     for step in experiment.mining.values():
         step.check(corpus)
+    for regulariser in experiment.regularisers:
+        regulariser.check_backbone(module.backbone)
     experiment = _with_an_auxiliary_step(experiment, corpus, trainer)
     prepared = mine(experiment, corpus)
     look_up_words(module.backbone, corpus, prepared.mined)

@@ -68,7 +68,7 @@ def _check_same_model(backbone: Backbone, saved: Saved, theirs: Blueprint) -> No
     ]:
         notice(f"Warning: the architecture of {saved.path} differs in {some_of(changed)}.")
     files = {key.partition(".")[0] for key in backbone.settings.file_settings}
-    if changed := [key for key in now.keys() - files if before.get(key, now[key]) != now[key]]:
+    if changed := [key for key in now.keys() - files - {"revision"} if before.get(key, now[key]) != now[key]]:
         notice(
             f"Warning: {saved.path} was trained with another {some_of(f'backbone.{key}' for key in sorted(changed))}."
         )

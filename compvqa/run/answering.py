@@ -9,6 +9,7 @@ from lightning import Callback, Trainer
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluation.metrics.grounding_recall import grounding_cases, grounding_recall
 from compvqa.lightning_modules import Backbone, VqaModule
+from compvqa.lightning_modules.text_limits import notes_on_lost_answers
 from compvqa.run.examples import sample_examples
 from compvqa.run.region_ranking import rank_cases
 from compvqa.sources.corpus import Corpus
@@ -63,7 +64,8 @@ def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule, concepts
         {split: rate(each, np.bincount(rows).tolist()) for split, (each, rows) in texts.items()}
         for rate in (data.tokeniser.unknown_rate, data.tokeniser.cut_rate)
     )
-    return Outputs(answers, grounding, unknown, examples, cut_questions=cut, shuffled=shuffled)
+    notes = notes_on_lost_answers(module.backbone, data.corpus)
+    return Outputs(answers, grounding, unknown, examples, notes=notes, cut_questions=cut, shuffled=shuffled)
 
 
 def _answers(trainer: Trainer, module: VqaModule, data: VqaDataModule) -> dict[str, list[str]]:

@@ -21,6 +21,7 @@ from compvqa.evaluation.metrics.scorer import numeric_scores, scorer_of
 from compvqa.launch.trainer import accumulation, build_trainer
 from compvqa.lightning_modules import Backbone, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION
+from compvqa.lightning_modules.text_limits import limits_of
 from compvqa.preparation import Prepared, history_of, look_up_words, on_local_disk, plan_training, run_length
 from compvqa.run.answering import EvaluationProgress
 from compvqa.run.folder import RunFolder
@@ -62,7 +63,8 @@ class Fitting:
         corpus = replace(corpus, answers=backbone.blueprint.answers) if last else corpus
         self.history = history_of(experiment, prepared.corpus, last)
         self._ended_early = last is not None and _stopped_early(last, run_length(experiment, corpus))
-        backbone.settings = experiment.backbone_settings  # a resumed run may change those that affect no result
+        # A resumed run may change the settings that affect no result. The limits stay as its data raised them.
+        backbone.settings = experiment.backbone_settings.model_copy(update=limits_of(backbone))
         look_up_words(backbone, corpus, prepared.mined)
         if backbone.settings.compile:
             notice("backbone.compile is set, so the first steps take minutes.")

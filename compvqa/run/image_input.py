@@ -1,7 +1,7 @@
 """How a backbone's image input is made from photos: as patches, as extracted features, or by its own encoder."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from compvqa.config import Experiment
 from compvqa.launch.topology import preparation_device
+from compvqa.lightning_modules import Blueprint
 from compvqa.mining.encoders.feature_extraction import (
     PendingStore,
     extract_store,
@@ -142,6 +143,17 @@ def _named_files(experiment: Experiment) -> dict[str, str]:
     flat = experiment.flat()
     names = {key: flat.get(f"backbone.{key}") for key in experiment.backbone_settings.file_settings}
     return {key: name for key, name in names.items() if isinstance(name, str)}
+
+
+def on_the_model_of(experiment: Experiment, saved: Mapping[str, Any]) -> Experiment:
+    """With the published model at the commit that a checkpoint's section records, whatever the hub's latest is.
+
+    The config, and so the run's name, stays as it is.
+    """
+    settings = experiment.backbone_settings
+    if any(saved["backbone"].get(key) != experiment.config.backbone.get(key) for key in ("type", "model")):
+        return experiment
+    return replace(experiment, backbone_settings=settings.as_built(Blueprint.model_validate(saved["blueprint"])))
 
 
 def image_input(experiment: Experiment) -> Patches | ExtractedFeatures | OwnEncoding:

@@ -4,6 +4,7 @@ from compvqa.config import Experiment
 from compvqa.datamodules.loading import shuffled
 from compvqa.evaluation.metrics.free_text import RULE, short_answer
 from compvqa.lightning_modules import ZeroShotModel
+from compvqa.lightning_modules.text_limits import notes_on_lost_answers
 from compvqa.preparation import mining_device
 from compvqa.run.answering import Outputs
 from compvqa.sources.corpus import Corpus
@@ -14,6 +15,7 @@ def zero_shot_outputs(experiment: Experiment, corpus: Corpus) -> tuple[Outputs, 
     """The answers with their raw text, and the facts that every split's result states."""
     assert issubclass(experiment.backbone_class, ZeroShotModel)
     model, replies = experiment.backbone_class(experiment.backbone_settings, mining_device(experiment)), {}
+    model.prepare(corpus)
     for split in corpus.settings.evaluation_splits:
         table, store, rows = corpus.tables[split], corpus.store_of(split), corpus.store_rows[split]
         assert isinstance(store, PixelStore)
@@ -21,4 +23,4 @@ def zero_shot_outputs(experiment: Experiment, corpus: Corpus) -> tuple[Outputs, 
         replies[split] = model.replies(list(table.stream("text")), list(map(store.path, rows[table.image_numbers])))
     answers = {split: list(map(short_answer, texts)) for split, texts in replies.items()}
     facts = {"features": "photos", "normalisation": RULE, **model.facts()}
-    return Outputs(answers, raw_answers=replies, notes=model.caveats()), facts
+    return Outputs(answers, raw_answers=replies, notes=model.caveats() + notes_on_lost_answers(model, corpus)), facts

@@ -27,6 +27,7 @@ class XAttSettings(WordSettings):
 
 class XAtt(WordBackbone):
     settings_type = XAttSettings
+    has_positions = True
     settings: XAttSettings
 
     def __init__(self, settings: XAttSettings, blueprint: Blueprint) -> None:

@@ -19,6 +19,7 @@ class XBert(WordBackbone):
     """UNITER's two type embeddings are not kept apart: the biases that they are added to already hold them."""
 
     settings_type = XBertSettings
+    has_positions = True
     settings: XBertSettings
 
     def __init__(self, settings: XBertSettings, blueprint: Blueprint) -> None:

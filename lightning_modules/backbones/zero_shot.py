@@ -23,7 +23,9 @@ from compvqa.lightning_modules.backbones.hub.blip import ARCHITECTURE, Blip
 from compvqa.lightning_modules.backbones.hub.loading import Unsupported, load_config, revision_of
 from compvqa.lightning_modules.backbones.hub.settings import SHORT_ANSWER_PROMPT, SMOL_VLM, with_the_question
 from compvqa.lightning_modules.backbones.hub.vlm import Vlm, VlmSettings
+from compvqa.lightning_modules.text_limits import Writer, fit_to_answers, fit_to_questions
 from compvqa.lightning_modules.zero_shot_model import ZeroShotModel
+from compvqa.sources.corpus import Corpus
 from compvqa.sources.fingerprints import (
     contents_fingerprint,
     input_fingerprint,
@@ -38,7 +40,7 @@ from compvqa.sources.vision.photos import load_photo
 from compvqa.sources.vision.pixels import PixelGrid
 from compvqa.sources.vision.store import padded
 
-_BATCHES_PER_SHARD, _UNCUT = 4, 500  # the second in tokens
+_BATCHES_PER_SHARD, _MAX_TOKENS = 4, 500
 _READING = 2  # part of the cache key: raise it with any change to how a model is asked
 
 
@@ -69,11 +71,31 @@ class ZeroShotSettings(BackboneSettings):
         return VlmSettings(model=self.model).caveats()
 
 
-class ZeroShot(ZeroShotModel):
+class ZeroShot(ZeroShotModel, Writer):
     """Decoding is greedy."""
 
     settings_type = ZeroShotSettings
     settings: ZeroShotSettings
+    answer_limit = "max_new_tokens"
+
+    def prepare(self, corpus: Corpus) -> None:
+        splits = corpus.settings.evaluation_splits
+        if self.backbone:  # transformers' `generate` cuts no question
+            fit_to_questions(self.backbone, corpus, splits)
+        fit_to_answers(self, corpus, splits)
+
+    def answer_tokens(self, answer: str) -> Sequence[int]:
+        if self.backbone:
+            return self.backbone.answer_tokens(answer)
+        return self.loaded[0].tokenizer.encode(answer, add_special_tokens=False)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return self.loaded[0].tokenizer.decode(ids, skip_special_tokens=True)
+
+    def limit_answers(self, tokens: int) -> None:
+        super().limit_answers(tokens)
+        if self.backbone:
+            self.backbone.limit_answers(tokens)
 
     def facts(self) -> dict[str, Any]:
         return {"model": self.settings.model, "prompt": self._prompt}
@@ -101,7 +123,7 @@ class ZeroShot(ZeroShotModel):
             return None
         kind = Blip if self._is_blip else Vlm
         shared = self.settings.model_dump(include={"model", "processor", "max_new_tokens", "dtype"})
-        frozen: dict[str, Any] = {"lora": None, "freeze_image_encoder": True, "max_tokens": _UNCUT}
+        frozen: dict[str, Any] = {"lora": None, "freeze_image_encoder": True, "max_tokens": _MAX_TOKENS}
         try:
             settings = kind.settings_type(**shared, **frozen, prompt=self._prompt)
             return kind.without_data(settings).to(self._device).eval()
@@ -172,6 +194,8 @@ class ZeroShot(ZeroShotModel):
         key = self.settings.model_dump() | {"model": model_fingerprint(self.settings.model), "reading": _READING}
         key["weights"] = input_fingerprint(self.settings.model, Path())  # a hub's name may come to mean other weights
         key |= {"questions": texts_fingerprint(questions), "photos": contents_fingerprint(photos)}
+        if self.backbone and (limit := self.backbone.settings.max_tokens) > _MAX_TOKENS:
+            key["max_tokens"] = limit
         shards = run_shards("replies", key, math.ceil(len(questions) / size / _BATCHES_PER_SHARD), ".json", write)
         found = dict(zip(order, (text for path in shards for text in json.loads(path.read_bytes())), strict=True))
         return [found[row] for row in range(len(order))]

@@ -46,6 +46,11 @@ class CorpusSettings(Settings):
     allow_overlap: bool = stored_if_set(
         False, "score a split although the weights were trained or selected on it; the results then say so"
     )
+    whole_texts: bool | None = stored_if_set(
+        None,
+        "raise the backbone's limits until every question and answer fits, and refuse what cannot; false keeps the "
+        "limits and refuses nothing; null is true, except for the few that published recipes cut of their own data",
+    )
     # The training questions that lose their answers: `SKILL:CONCEPT+CONCEPT`, or concepts alone.
     holdout: str | None = None
     concept_groups: dict[str, list[str]] = {}  # named groups of concepts for `holdout`, beside the skills paper's four

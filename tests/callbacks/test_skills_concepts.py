@@ -93,7 +93,7 @@ def test_grounding_masks_every_piece_and_points_at_the_same_concept(tmp_path):
 
 
 def test_mentions_beyond_the_tokenisers_limit_are_not_drawn():
-    _, batches = with_only("grounding", "vqa2_base", "backbone.max_tokens=4")
+    _, batches = with_only("grounding", "vqa2_base", "backbone.max_tokens=4", "data.whole_texts=false")
     for position in range(1, 20, 2):
         drawn = batches[position].drawn["grounding"]
         assert ((drawn.questions.ids[::4] == batches.load.tokeniser.mask_id).sum(dim=1) == 1).all()

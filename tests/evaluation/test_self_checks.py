@@ -59,7 +59,9 @@ def test_other_answers_and_other_words_are_noted(cards):
 
 def test_an_instruction_that_crowds_out_the_question_is_noted(cards):
     write_table("val.csv", rows_of(range(12, 15)) + rows_of(range(15, 18), "the " * 15 + QUESTION))
-    assert "50% of the val questions are cut short" in notes(fit(FEATURES, "trainer.max_steps=1"))
+    assert "50% of the val questions are cut short" in notes(
+        fit(FEATURES, "trainer.max_steps=1", "data.whole_texts=false")
+    )
 
 
 def test_blind_never_reads_a_held_out_answer(cards):

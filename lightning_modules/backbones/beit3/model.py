@@ -178,7 +178,9 @@ def _definition(settings: Beit3Settings, root: Path) -> str:
 
 
 def _tokeniser(settings: Beit3Settings, definition: str) -> Tokeniser:
-    return Tokeniser(definition, settings.max_tokens, *((PAD, MASK) if settings.uses_sentencepiece else ()))
+    if settings.uses_sentencepiece:
+        return Tokeniser(definition, settings.max_tokens, PAD, MASK, _TEXT_POSITIONS)
+    return Tokeniser(definition, settings.max_tokens, capacity=_TEXT_POSITIONS)
 
 
 def _published_architecture(settings: Beit3Settings, weights: str, words: int, root: Path) -> dict[str, int]:

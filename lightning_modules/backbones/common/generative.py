@@ -3,7 +3,7 @@
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import tokenizers
@@ -14,12 +14,11 @@ from torch.nn import functional as F
 
 from compvqa.datamodules import Targets
 from compvqa.datamodules.batches import NO_TOKEN
-from compvqa.datamodules.prompts import whole_encoder
-from compvqa.datamodules.tokeniser import bert_definition
+from compvqa.datamodules.tokeniser import bert_definition, whole_encoder
 from compvqa.lightning_modules.backbone import Backbone, BackboneSettings, Blueprint, Fused
+from compvqa.lightning_modules.text_limits import Writer
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.errors import UserError, some_of
-from compvqa.sources.progress import notice
+from compvqa.sources.errors import UserError
 from compvqa.sources.settings import Text
 
 _UNDECAYED = ("bias", "LayerNorm.weight")  # both recipes go by name, so T5's and CLIP's norm gains do decay
@@ -77,20 +76,21 @@ class BeamSearch:
         return [row[: [*row, self.end_id].index(self.end_id)] for row in best.tolist()]
 
 
-class GenerativeBackbone(Backbone):
+class GenerativeBackbone(Backbone, Writer):
     """Decodes from `Fused.extras`: `memory` [B, M, d] and `memory_mask` [B, M].
 
     The blueprint's architecture holds `answers_per_question`, from `most_answers`.
     """
 
     settings_type: ClassVar[type[BackboneSettings]] = GenerativeSettings
+    answer_limit = "max_answer_tokens"
     answer_ids: Tensor  # [A, T], each answer with its end token
 
     def __init__(self, settings: GenerativeSettings, blueprint: Blueprint, search: BeamSearch) -> None:
         super().__init__(settings, blueprint)
         self.search = search
         self._text = whole_encoder(blueprint.tokeniser)
-        spelt = [self._text.encode(answer, add_special_tokens=False).ids for answer in blueprint.answers]
+        spelt = list(map(self.answer_tokens, blueprint.answers))
         self._listed: dict[tuple[int, ...], str] = {}
         for ids, answer in zip(spelt, blueprint.answers, strict=True):
             self._listed.setdefault(tuple(ids), answer)
@@ -113,13 +113,12 @@ class GenerativeBackbone(Backbone):
     def lr_scale(self, name: str) -> float:
         return 1.0
 
-    def initialise(self, corpus: Corpus) -> None:
-        reachable = {answer for ids, answer in self._listed.items() if len(ids) <= self.search.max_tokens}
-        if lost := [answer for answer in self.blueprint.answers if answer not in reachable]:
-            notice(
-                f"{len(lost)} answers cannot be generated, as they exceed backbone.max_answer_tokens or have "
-                f"another answer's tokens: {some_of(lost, 3)}"
-            )
+    def answer_tokens(self, answer: str) -> list[int]:
+        return self._text.encode(answer, add_special_tokens=False).ids
+
+    def limit_answers(self, tokens: int) -> None:
+        super().limit_answers(tokens)
+        self.search = replace(self.search, max_tokens=tokens)
 
     def task_loss(self, fused: Fused, targets: Targets) -> Tensor:
         count = self.blueprint.architecture["answers_per_question"]

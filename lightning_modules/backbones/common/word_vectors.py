@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveInt
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from compvqa.datamodules import Tokeniser
-from compvqa.datamodules.tokeniser import word_level_definition
+from compvqa.datamodules.tokeniser import LONGEST_QUESTION, word_level_definition
 from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, ClassifierBackbone
 from compvqa.lightning_modules.backbones.common import packing
 from compvqa.sources.corpus import Corpus
@@ -40,11 +40,13 @@ class WordSettings(BackboneSettings):
 
 class WordBackbone(ClassifierBackbone):
     settings: WordSettings
+    has_positions: ClassVar[bool] = False  # whether it learns an embedding for each place up to `max_tokens`
     looked_up: Tensor  # fixed GloVe vectors of words from outside the training questions
 
     def __init__(self, settings: WordSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
-        self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens)
+        capacity = settings.max_tokens if self.has_positions else LONGEST_QUESTION
+        self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens, capacity=capacity)
         self.embedding = nn.Embedding(len(self.tokeniser), settings.word_width, self.tokeniser.pad_id)
         self.register_buffer("looked_up", torch.zeros(0, settings.word_width), persistent=False)
 

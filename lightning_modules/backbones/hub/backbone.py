@@ -20,11 +20,11 @@ from compvqa.lightning_modules.backbone import Backbone, Blueprint, Fused
 from compvqa.lightning_modules.backbones.hub.loading import revision_of
 from compvqa.lightning_modules.backbones.hub.lora import Factors, PhotoAdapter, add_lora, write_adapter
 from compvqa.lightning_modules.backbones.hub.settings import HubSettings
+from compvqa.lightning_modules.text_limits import Writer
 from compvqa.sources.cache import digest
 from compvqa.sources.corpus import Corpus
-from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.errors import UserError
 from compvqa.sources.io.markdown import code
-from compvqa.sources.progress import notice
 from compvqa.sources.vision.encoded import Encode, PhotoEncoder, packed_photo, unpacked_photo
 
 _RANK = 8  # peft's default
@@ -32,7 +32,7 @@ _SIGNATURE_LENGTH = 512
 Encoded = list[tuple[Tensor, np.ndarray]]  # each photo's features [R, width] and boxes [R, 4]
 
 
-class HubBackbone(Backbone):
+class HubBackbone(Backbone, Writer):
     """Unlike other backbones it is built with its published weights, since a LoRA checkpoint leaves them out.
 
     Attributes:
@@ -42,12 +42,13 @@ class HubBackbone(Backbone):
 
     settings_type: ClassVar[type[HubSettings]]
     is_open_ended = True
+    answer_limit = "max_new_tokens"
     settings: HubSettings
     tokeniser: PromptTokeniser
     photo_adapter: PhotoAdapter | None
 
     def __init__(self, settings: HubSettings, blueprint: Blueprint) -> None:
-        super().__init__(settings, blueprint)
+        super().__init__(settings.as_built(blueprint), blueprint)
         self.processor, self.model = self.load_model(settings, blueprint.architecture["revision"])
 
     @classmethod
@@ -121,9 +122,15 @@ class HubBackbone(Backbone):
         if photo_width and not settings.trains_image_encoder:
             self.photo_adapter = PhotoAdapter(photo_width, (settings.lora or {}).get("r", _RANK))
 
-    def initialise(self, corpus: Corpus) -> None:
-        if long := [each for ids, each in self._listed.items() if len(ids) > self.settings.max_new_tokens]:
-            notice(f"{len(long)} answers are cut at backbone.max_new_tokens: {some_of(long, 3)}")
+    def answer_tokens(self, answer: str) -> list[int]:
+        return self.tokeniser.answer_ids(answer)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return self._listed.get(tuple(ids)) or self.text_of(ids)
+
+    def limit_answers(self, tokens: int) -> None:
+        super().limit_answers(tokens)
+        self.tokeniser.limit_answers(tokens)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -68,6 +68,8 @@ class Blip(HubBackbone):
             words.mask_token,
             Frame(before, after, (len(before), len(after))),
             Reply("", "", self._end_id, settings.max_new_tokens),
+            config.text_config.max_position_embeddings
+            - len(words.tokenize(settings.prompt.replace("{question}", " "))),
         )
         linear = (name for name, module in self.model.named_modules() if isinstance(module, nn.Linear))
         adaptable = [name for name in linear if re.match(r"text_.*\.layer\.", name) and not _ON_THE_PHOTO.match(name)]
@@ -78,7 +80,7 @@ class Blip(HubBackbone):
         from transformers import BlipForQuestionAnswering
 
         if settings.model is None:
-            return small_blip()
+            return small_blip(revision)
         if ARCHITECTURE not in (found := load_config(settings, revision).architectures or [ARCHITECTURE]):
             raise Unsupported(settings.model, f"it is a {found[0]}, and no {ARCHITECTURE}")
         return load_with_processor(BlipForQuestionAnswering, settings, revision)
@@ -144,8 +146,9 @@ class Blip(HubBackbone):
         return [found[row] for row in range(len(found))]
 
     def text_of(self, ids: Sequence[int]) -> str:
-        """WordPiece makes "t - shirt" of "t-shirt"."""
-        return re.sub(r"(?<=\w) ([-':/]) (?=\w)", r"\1", super().text_of(ids))
+        """WordPiece makes "t - shirt" of "t-shirt", and "3. 5" of "3.5"."""
+        text = re.sub(r"(?<=\w) ([-':/]) (?=\w)", r"\1", super().text_of(ids))
+        return re.sub(r"(?<=\d) ?\. (?=\d)", ".", text)
 
     def _memory(self, fused: Fused) -> list[tuple[Tensor, Tensor]]:
         """Each decoder layer's keys and values of the question."""

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import product, takewhile
 from typing import Any
 
-from compvqa.datamodules.prompts import Frame, PromptTokeniser, Reply, whole_encoder
+from compvqa.datamodules.prompts import Frame, PromptTokeniser, Reply
+from compvqa.datamodules.tokeniser import whole_encoder
 from compvqa.lightning_modules.backbones.hub.decoder_entry import chat, model_inputs, trial_photo
 from compvqa.lightning_modules.backbones.hub.loading import Unsupported
 from compvqa.lightning_modules.backbones.hub.settings import HubSettings
@@ -13,6 +14,7 @@ from compvqa.lightning_modules.backbones.hub.settings import HubSettings
 _TRIALS = ("What is this?", "is it red", "2 dogs.", '"Dog" (left)')
 _QUESTION, _ANSWER = "QUESTION0", "ANSWER0"
 _WIDEST_MARGIN = 4
+_LONGEST_QUESTION = 2048  # tokens; with a photo's, that fits the shortest contexts in use
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ def prompt_of(settings: HubSettings, processor: Any, model: Any) -> Prompt:
     reply = Reply(context, lead, [*closers, *stop_ids][0], settings.max_new_tokens)
     pad = words.pad_token or words.eos_token
     mask = words.mask_token or words.unk_token or pad  # any token that no question has will do
-    return Prompt(head, tail, PromptTokeniser(definition, settings.max_tokens, pad, mask, frame, reply), stop_ids)
+    tokeniser = PromptTokeniser(definition, settings.max_tokens, pad, mask, frame, reply, _LONGEST_QUESTION)
+    return Prompt(head, tail, tokeniser, stop_ids)
 
 
 def _common_start(rows: list[list[int]]) -> list[int]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from compvqa.lightning_modules.backbones.hub.settings import HubSettings
+from compvqa.lightning_modules.backbones.hub.stand_ins import WITHOUT_ANSWERS
 from compvqa.sources.errors import UserError
 from compvqa.sources.fingerprints import model_fingerprint
 from compvqa.sources.io.hub import load_pretrained, loading_model
@@ -22,7 +23,7 @@ class Unsupported(UserError):
 def revision_of(settings: HubSettings) -> str:
     """A hub model's commit, or the fingerprint of a folder's content."""
     if settings.model is None:
-        return "random-1"
+        return WITHOUT_ANSWERS if settings.revision == WITHOUT_ANSWERS else "random-2"
     if settings.folder:
         return model_fingerprint(settings.model)
     return _commit(settings.model, settings.revision)

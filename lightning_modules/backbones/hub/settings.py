@@ -1,11 +1,11 @@
 """The settings that BLIP and the decoder-only models share, and what is known of their weights' past."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, field_validator
 
-from compvqa.lightning_modules.backbone import BackboneSettings, Pretrained
+from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, Pretrained
 from compvqa.sources.settings import Text
 
 BLIP_VQA, SMOL_VLM = "Salesforce/blip-vqa-base", "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -69,6 +69,9 @@ class HubSettings(BackboneSettings):
     @property
     def trains_image_encoder(self) -> bool:
         return self.lora is None and not self.freeze_image_encoder
+
+    def as_built(self, blueprint: Blueprint) -> Self:
+        return self if self.folder else self.model_copy(update={"revision": blueprint.architecture["revision"]})
 
     def published(self) -> Pretrained | None:
         known = _VQA_SPLITS * (self.model in _TRAINED_ON_VQA)

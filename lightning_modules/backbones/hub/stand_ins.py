@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from compvqa.sources.datasets.toy.lexicon import vocabulary
+from compvqa.sources.datasets.toy.lexicon import COLOURS, vocabulary
 
+WITHOUT_ANSWERS = "random-1"  # a revision that checkpoints name; it knows only the questions' words
+_ANSWERS = ["yes", "no", *"0123456789", *COLOURS]
 _WIDTH, _SIDE = 32, 32
 _LAYERS = {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "num_attention_heads": 2}
 _VISION = {**_LAYERS, "num_hidden_layers": 1, "image_size": _SIDE, "patch_size": 8}
@@ -18,20 +20,20 @@ _TEMPLATE = (
 )
 
 
-def small_blip() -> tuple[Any, Any]:
+def small_blip(revision: str) -> tuple[Any, Any]:
     import transformers as hf
 
-    tokeniser = _tokeniser()
+    tokeniser = _tokeniser(revision)
     text = {**_LAYERS, "num_hidden_layers": 2, "encoder_hidden_size": _WIDTH, "vocab_size": len(tokeniser) + 1}
     text |= {"bos_token_id": len(tokeniser), "sep_token_id": tokeniser.sep_token_id, "eos_token_id": 0}
     config = hf.BlipConfig(text_config=text, vision_config=_VISION)
     return hf.BlipProcessor(hf.BlipImageProcessor(size=_SIZE), tokeniser), _drawn(hf.BlipForQuestionAnswering, config)
 
 
-def small_decoder() -> tuple[Any, Any]:
+def small_decoder(revision: str) -> tuple[Any, Any]:
     import transformers as hf
 
-    tokeniser = _tokeniser(eos_token="[SEP]", extra_special_tokens={"image_token": "<image>"})
+    tokeniser = _tokeniser(revision, eos_token="[SEP]", extra_special_tokens={"image_token": "<image>"})
     text = {**_LAYERS, "num_hidden_layers": 2, "vocab_size": len(tokeniser), "eos_token_id": tokeniser.eos_token_id}
     config = hf.LlavaConfig(
         text_config=hf.LlamaConfig(**text),
@@ -44,10 +46,11 @@ def small_decoder() -> tuple[Any, Any]:
     return processor, _drawn(hf.LlavaForConditionalGeneration, config)
 
 
-def _tokeniser(**tokens: Any) -> Any:
+def _tokeniser(revision: str, **tokens: Any) -> Any:
     from transformers import BertTokenizer
 
-    return BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary())}, **tokens)
+    words = vocabulary() if revision == WITHOUT_ANSWERS else dict.fromkeys([*vocabulary(), *_ANSWERS])
+    return BertTokenizer(vocab={word: index for index, word in enumerate(words)}, **tokens)
 
 
 @torch.no_grad()

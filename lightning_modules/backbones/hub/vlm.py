@@ -95,7 +95,7 @@ class Vlm(HubBackbone):
         from transformers import AutoModelForImageTextToText
 
         if settings.model is None:
-            return small_decoder()
+            return small_decoder(revision)
         check_config(settings.model, config := load_config(settings, revision))
         is_capped = getattr(
             config.get_text_config(), "attn_logit_softcapping", None

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from compvqa.datamodules import Tokeniser
-from compvqa.datamodules.tokeniser import bert_definition
+from compvqa.datamodules.tokeniser import LONGEST_QUESTION, bert_definition
 from compvqa.lightning_modules.backbone import (
     BackboneSettings,
     Blueprint,
@@ -48,7 +48,8 @@ class Lxmert(LxmertPasses, ClassifierBackbone):
 
     def __init__(self, settings: LxmertSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
-        self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens)
+        positions = blueprint.architecture.get("max_position_embeddings", LONGEST_QUESTION)
+        self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens, capacity=positions)
         self.build_network(len(blueprint.answers), blueprint.feature_width, settings.dropout, **blueprint.architecture)
 
     @classmethod

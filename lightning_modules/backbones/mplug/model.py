@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from compvqa.datamodules import Regions, Tokeniser, Tokens
-from compvqa.datamodules.tokeniser import bert_definition
+from compvqa.datamodules.tokeniser import LONGEST_QUESTION, bert_definition
 from compvqa.lightning_modules.backbone import Blueprint, Encoding, Fused
 from compvqa.lightning_modules.backbones.common.generative import (
     BeamSearch,
@@ -92,7 +92,8 @@ class Mplug(GenerativeBackbone):
         )
         super().__init__(settings, blueprint, search)
         self.size = size = MplugSize(**blueprint.architecture["size"])
-        self.tokeniser, self.width = Tokeniser(blueprint.tokeniser, settings.max_tokens), size.width
+        self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens, capacity=LONGEST_QUESTION)
+        self.width = size.width
         config = BertConfig(
             vocab_size=len(self.tokeniser),
             pad_token_id=self.tokeniser.pad_id,
@@ -132,7 +133,6 @@ class Mplug(GenerativeBackbone):
             published_file(settings.pretrained.weights, root, "backbone.pretrained.weights")
 
     def initialise(self, corpus: Corpus) -> None:
-        super().initialise(corpus)
         if pretrained := self.settings.pretrained:
             published = read_tensors(pretrained.weights, corpus.root)
             load_checkpoint(self, published, pretrained.weights, self.settings.pixels.shape, self.size.skip_layers)

@@ -79,7 +79,8 @@ class Vilt(ClassifierBackbone):
         from transformers import ViltConfig, ViltForQuestionAnswering
 
         super().__init__(settings, blueprint)
-        self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens)
+        positions = blueprint.architecture["max_position_embeddings"]
+        self.tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens, capacity=positions)
         fields: dict[str, Any] = {
             "image_size": (settings.pixels.height, settings.pixels.width),
             "patch_size": settings.pixels.patch,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from compvqa.datamodules import Regions, Tokeniser, Tokens
-from compvqa.datamodules.tokeniser import bert_definition
+from compvqa.datamodules.tokeniser import LONGEST_QUESTION, bert_definition
 from compvqa.lightning_modules.backbone import BackboneSettings, Blueprint, Encoding, Fused
 from compvqa.lightning_modules.backbones.common.generative import (
     BeamSearch,
@@ -96,7 +96,7 @@ class VlT5(GenerativeBackbone):
         from transformers import T5Config, T5ForConditionalGeneration
 
         marks = blueprint.architecture["marks"]
-        tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens, marks["pad"], marks["mask"])
+        tokeniser = Tokeniser(blueprint.tokeniser, settings.max_tokens, marks["pad"], marks["mask"], LONGEST_QUESTION)
         end_id, beams = token_id(blueprint.tokeniser, marks["end"]), settings.beams
         # The defaults of transformers' `generate`, which the published code calls.
         search = BeamSearch(tokeniser.pad_id, end_id, beams, settings.max_answer_tokens, float, patience=beams)
@@ -159,7 +159,6 @@ class VlT5(GenerativeBackbone):
             bert_definition(settings.tokeniser, root)
 
     def initialise(self, corpus: Corpus) -> None:
-        super().initialise(corpus)
         if self.settings.pretrained:
             vlt5_weights.load_checkpoint(self.model, self.settings.pretrained.weights, corpus.root)
         elif self.settings.t5:

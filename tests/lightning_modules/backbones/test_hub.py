@@ -267,6 +267,7 @@ def test_untrained_weights_are_scored_and_asked_by_name_with_no_training_split(n
         *on_root(toy_copy),
         f"backbone.model={folder_of(family)}",
         "backbone.max_new_tokens=3",
+        "data.whole_texts=false",
         "data.evaluate=[testdev]",
     ]
     runs = [

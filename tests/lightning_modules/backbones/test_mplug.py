@@ -74,7 +74,10 @@ def published_tensors(vision_width=WIDTH):
 def loaded(folder, tensors, *overrides):
     torch.save({"model": tensors}, folder / "mplug.pth")
     grid = "backbone.pixels={height: 24, width: 24, patch: 8}"
-    experiment = small("gqa_mplug", SIZE, grid, f"backbone.pretrained.weights={folder}/mplug.pth", *overrides)
+    weights = f"backbone.pretrained.weights={folder}/mplug.pth"
+    experiment = small(
+        "gqa_mplug", SIZE, grid, weights, "data.whole_texts=false", *overrides
+    )  # vocab.txt lacks answers
     corpus = checked_corpus(experiment)
     backbone = initial_backbone(experiment, corpus).eval()
     return backbone, Loader(corpus, "train", backbone.tokeniser).samples(range(0, 24, 4), labelled=True)

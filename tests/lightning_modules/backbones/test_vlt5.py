@@ -22,7 +22,7 @@ VISUAL = "encoder.visual_embedding"
 
 
 def built(*overrides):
-    experiment = small("gqa_vlt5", *overrides)
+    experiment = small("gqa_vlt5", "data.whole_texts=false", *overrides)  # the toy vocab.txt lacks some answers
     corpus = checked_corpus(experiment)
     backbone = initial_backbone(experiment, corpus).eval()
     return backbone, Loader(corpus, "train", backbone.tokeniser).samples(range(6), labelled=True)
