@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
 from pydantic import NonNegativeInt
 
 from compvqa.callbacks.control.checkpoints import CheckpointSettings
@@ -16,6 +15,7 @@ from compvqa.configuration.keys import essential, flatten
 from compvqa.configuration.precision import FAST, with_precision
 from compvqa.configuration.registry import HOLDOUT_STEP, find_class, find_model_class
 from compvqa.configuration.trainer import TrainerSettings
+from compvqa.configuration.yaml_text import to_yaml
 from compvqa.datamodules import DataSettings
 from compvqa.datamodules.plan import AuxiliarySettings
 from compvqa.evaluation.metrics.scorer import scorer_class
@@ -25,7 +25,7 @@ from compvqa.lightning_modules.optimisation import OptimiserSettings
 from compvqa.mining import MiningStep
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError
-from compvqa.sources.settings import Settings, Text, stored_if_set
+from compvqa.sources.settings import Settings, Text, every_setting, stored_if_set
 from compvqa.sources.validation import validated
 from compvqa.sources.vision.features import FeatureSettings
 
@@ -82,11 +82,24 @@ class Experiment:
 
     def to_yaml(self) -> str:
         """Every setting, as a YAML text that is itself a valid experiment."""
-        return OmegaConf.to_yaml(self.config.model_dump())
+        return to_yaml(self._every_setting())
 
     def flat(self) -> dict[str, Any]:
-        """Every setting by its full key, such as `data.batch_size`."""
+        """The settings by their full keys, such as `data.batch_size`, less the `omitted_defaults`."""
         return dict(flatten(self.config.model_dump()))
+
+    def omitted_defaults(self) -> dict[str, Any]:
+        """By full key, the settings that count for a run's name and in comparisons only once they are changed."""
+        flat = self.flat()
+        return {key: value for key, value in flatten(self._every_setting()) if key not in flat}
+
+    def _every_setting(self) -> dict[str, Any]:
+        """The config holds its plug-ins' blocks as plain values, which have lost those defaults."""
+        values = every_setting(self.config)
+        values["backbone"] = every_setting(self.backbone_settings)
+        values["regularisers"] |= {each.name: every_setting(each.settings) for each in self.regularisers}
+        values["mining"] |= {name: every_setting(step.settings) for name, step in self.mining.items()}
+        return values
 
     def run_dir(self, suffix: str = "") -> Path:
         """The run folder: the setting `run_dir`, or else a name made from the settings and `suffix`."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
+from compvqa.configuration.yaml_text import MAX_DEPTH, checked, escaped, escaped_unless_valid, read_yaml, unescaped
 from compvqa.sources.errors import UserError, first_line, suggestion
-from compvqa.sources.io.files import open_utf8
 
 SHIPPED = Path(str(files("compvqa.experiments")))
 _SUFFIXES = (".yaml", ".yml")
@@ -50,6 +50,9 @@ def compose(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     config.pop("presets", None)
     try:
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except InterpolationResolutionError as error:
+        remedy = "${key} stands for another setting. To keep it as text, write \\${."
+        raise UserError(f"{error.full_key}: {first_line(error)}. {remedy}") from error
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}") from error
     return {"name": path.stem, **resolved}
@@ -60,41 +63,40 @@ def compose_values(parts: Sequence[str], preset: str | None, values: Mapping[str
     config = OmegaConf.create()
     for part in parts:
         config = _merge(config, _compose_file(_find_part(part, Path("The script")), ()), part)
-    config = _merge(_with_preset(config, preset) if preset else config, values, "The keywords")
-    resolved: Any = OmegaConf.to_container(config)
-    return resolved
+    config = _merge(_with_preset(config, preset) if preset else config, escaped(dict(values)), "The keywords")
+    return unescaped(config)
 
 
-def parse_overrides(overrides: Sequence[str]) -> DictConfig:
+def overridden(values: Mapping[str, Any], changes: DictConfig) -> dict[str, Any]:
+    """Stored settings, with the `changes` that `parse_overrides` gave."""
+    return unescaped(_merge(OmegaConf.create(escaped(dict(values))), changes, "The overrides"))
+
+
+def parse_overrides(overrides: Sequence[str], literal: bool = False) -> DictConfig:
+    """`literal` is as for `read_yaml`."""
     changes = OmegaConf.create()
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:
             raise UserError(f"'{override}' is not an override. Write key=value, with no spaces around '='.")
+        if key.count(".") >= MAX_DEPTH:
+            raise UserError(f"The override of {key:.60} nests more than {MAX_DEPTH} levels deep.")
         try:
-            changes.merge_with_dotlist([override])
-            if key.endswith(("run_dir", "root")) and value != "null":  # a folder named 007 is not 7
-                OmegaConf.update(changes, key, value.strip("'\""))
-        except (OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            if key.endswith(("run_dir", "root")) and value != "null":  # a folder's name is not YAML
+                OmegaConf.update(changes, key, (escaped if literal else escaped_unless_valid)(value.strip("'\"")))
+            else:
+                text = checked(value.encode(), f"The override of {key}", literal).decode()
+                changes.merge_with_dotlist([f"{key}={text}"])
+        except (OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
             raise UserError(f"Cannot read the override '{override}': {first_line(error)}") from error
     return changes
-
-
-def read_yaml(path: Path) -> DictConfig:
-    with open_utf8(path) as stream:
-        text = stream.read().decode()
-    try:
-        content = OmegaConf.create(text)
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, DictConfig):
-        raise UserError(f"{path} should hold `key: value` lines.")
-    return content
 
 
 def _compose_file(path: Path, parents: tuple[Path, ...]) -> DictConfig:
     if path.resolve() in parents:
         raise UserError(f"{path} is one of its own parts.")
+    if len(parents) > MAX_DEPTH:
+        raise UserError(f"The parts of {parents[0]} nest more than {MAX_DEPTH} levels deep.")
     body, config = read_yaml(path), OmegaConf.create()
     parts = body.pop("parts", None) or OmegaConf.create([])
     for part in parts if OmegaConf.is_list(parts) else [parts]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compvqa.configuration.compose import read_yaml
+from compvqa.configuration.yaml_text import read_yaml
 from compvqa.gpus import has_bf16
 from compvqa.sources.errors import UserError
 

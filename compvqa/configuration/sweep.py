@@ -11,8 +11,9 @@ from omegaconf import OmegaConf
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from compvqa.config import Experiment, load_experiment
-from compvqa.configuration.compose import parse_overrides, read_yaml, shipped
+from compvqa.configuration.compose import parse_overrides, shipped
 from compvqa.configuration.keys import SWEEP_FORMAT_VERSION, essential, flatten
+from compvqa.configuration.yaml_text import escaped, read_yaml, unescaped
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError, suggestion
 from compvqa.sources.settings import Settings, Text
@@ -89,9 +90,9 @@ def load_sweep(name: str, overrides: Sequence[str] = ()) -> Sweep:
     own = [word for word in overrides if word.partition("=")[0] in _OWN_KEYS]
     shared = [word for word in overrides if word not in own]
     preset = parse_overrides([word for word in shared if word.startswith("preset=")]).get("preset")
-    body = read_yaml(path)
+    body = read_yaml(path, literal=True)  # its overrides are resolved in each run's experiment
     for_preset = (body.pop("presets", None) or {}).get(preset or "", {})
-    values: Any = OmegaConf.to_container(OmegaConf.merge(body, for_preset, parse_overrides(own)))
+    values = unescaped(OmegaConf.merge(body, for_preset, parse_overrides(own, literal=True)))
     settings = validated(SweepSettings, values)
     for key, remedy in (("seed", "seeds=[...]"), *[("data.holdout", "holdouts=[...]")] * bool(settings.holdouts)):
         if any(word.startswith(f"{key}=") for word in shared):
@@ -103,7 +104,7 @@ def load_sweep(name: str, overrides: Sequence[str] = ()) -> Sweep:
         place = "/".join(re.sub(r"[^\w+-]+", "_", part) for part in (label, holdout, f"seed{seed}") if part)
         if place in jobs:
             raise UserError(f"Two runs of {path} would share the folder {place}. Rename a variant.")
-        words = [*settings.overrides, *shared, *variant.overrides, f"seed={seed}", f"run_dir={folder / place}"]
+        words = [*settings.overrides, *shared, *variant.overrides, f"seed={seed}", escaped(f"run_dir={folder / place}")]
         words += [f"data.holdout={holdout or 'null'}"] * bool(settings.holdouts)
         source = variant.experiment or settings.experiment
         loaded = load_experiment(source if source in shipped() else path.parent / source, words)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from compvqa.config import Experiment
+from compvqa.configuration.yaml_text import escaped
 from compvqa.costs.remaining import remaining_work
 from compvqa.evaluating import has_initial_results
 from compvqa.launch.slurm_script import batch_script
@@ -52,7 +53,8 @@ def _script(experiment: Experiment, folder: Path, name: str, arguments: Sequence
 def job_script(experiment: Experiment, folder: Path, array: int | None = None) -> str:
     """The script that trains, or with `array`, that prepares in so many one-device jobs."""
     action = ["prepare", "--no-download"] if array else ["train"]
-    arguments = [*action, str(folder / "config.yaml"), "--here", f"run_dir={experiment.run_dir().absolute()}"]
+    run_dir = escaped(str(experiment.run_dir().absolute()))
+    arguments = [*action, str(folder / "config.yaml"), "--here", f"run_dir={run_dir}"]
     arguments += ["trainer.devices=1", "trainer.num_nodes=1"] * bool(array)
     layout = {"nodes": 1, "tasks_per_node": 1, "array": array} if array else {}
     return _script(experiment, folder, experiment.run_dir().name, arguments, **layout)

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
-from omegaconf import OmegaConf
 from PIL import Image
 
-from compvqa.configuration.compose import parse_overrides
+from compvqa.configuration.compose import overridden, parse_overrides
 from compvqa.datamodules import Regions
 from compvqa.library.export import write_export
 from compvqa.library.images import Found, ImageReader
@@ -44,8 +43,7 @@ def load(source: str | Path, overrides: Sequence[str] = (), device: str | torch.
     saved, changes = open_saved(source), parse_overrides(overrides)
     if set(changes) - {"data"} or (changes and "data" not in saved.config):
         raise UserError("Only settings under `data` can be changed, and only for weights that record theirs.")
-    config: Any = OmegaConf.to_container(OmegaConf.merge(saved.config, changes))
-    return Model(replace(saved, config=config), device)
+    return Model(replace(saved, config=overridden(saved.config, changes)), device)
 
 
 class Model:

@@ -16,6 +16,7 @@ from compvqa.callbacks.control.run_logger import RunLogger
 from compvqa.callbacks.control.stop_signals import Interrupted, StopSignals
 from compvqa.callbacks.control.weight_average import WeightAverage
 from compvqa.config import Experiment
+from compvqa.configuration.yaml_text import escaped
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluation.metrics.scorer import numeric_scores, scorer_of
 from compvqa.launch.trainer import accumulation, build_trainer
@@ -111,7 +112,7 @@ class Fitting:
             self.module.origin = {"run": run.manifest()["id"], "history": self.history.saved()}
             self.module.origin["experiment"] = experiment.config.model_dump()
             for logger in self.trainer.loggers:
-                logger.log_hyperparams(experiment.flat())
+                logger.log_hyperparams(escaped(experiment.flat()))  # Lightning saves them through OmegaConf
             if self._audit:
                 write_json(run.path / "leak_audit.json", self._audit)
             # W&B's panels read a dotted key as a path into nested settings, and its run table shows flat ones best.

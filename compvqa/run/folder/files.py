@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from compvqa.configuration.compose import read_yaml
 from compvqa.configuration.keys import RUN_FORMAT_VERSION, binding, flatten
+from compvqa.configuration.yaml_text import read_yaml, unescaped
 from compvqa.sources.atomic import read_json, write_json
 from compvqa.sources.cache import check_format, digest
 from compvqa.sources.cache.checksums import checksums_of, first_damaged
@@ -35,15 +33,26 @@ def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
 
 
 def read_config(folder: Path, manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """A YAML file that is cut at a line's end is still valid, and would stand for other settings."""
+    """The settings less their omitted defaults, so that runs from before and after a setting was added compare.
+
+    A YAML file that is cut at a line's end is still valid, and would stand for other settings.
+    """
     path = folder / "config.yaml"
-    config: Any = OmegaConf.to_container(read_yaml(path))
+    config = _without(unescaped(read_yaml(path)), manifest.get("omitted_defaults", {}))
     flat = dict(flatten(config))
     found, recorded = binding(flat), binding(manifest.get("settings", flat))
     changed = sorted(key for key in {*found, *recorded} if found.get(key, ...) != recorded.get(key, ...))
     if changed := changed or [key for key in ("name", "seed", "trainer.max_steps") if key not in flat]:
         raise Damaged(f"{path} is damaged or was edited ({some_of(changed)}). Put back what the run began with.")
     return config
+
+
+def _without(values: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    return {
+        name: _without(value, defaults, f"{prefix}{name}.") if isinstance(value, dict) else value
+        for name, value in values.items()
+        if defaults.get(f"{prefix}{name}", ...) != value
+    }
 
 
 def result_checksums(folder: Path) -> dict[str, str]:

@@ -121,7 +121,7 @@ class RunFolder:
         except Timeout as error:
             raise UserError(f"Another job is using {self.path}. Wait for it, or choose another run_dir.") from error
         with lock:
-            for folder in (self.path, self.checkpoints):
+            for folder in {self.checkpoints, *((self.path / pattern).parent for pattern in RESULTS)}:
                 remove_leftovers(folder)
             yield
 
@@ -201,13 +201,13 @@ class RunFolder:
         started_from = {key: value for key, value in recorded.items() if key.startswith(FILE)}
         # A run that stopped before its first checkpoint starts again as itself, and leaves no dead twin on W&B.
         is_same = self.has_checkpoint or (before.get("settings") == binding(experiment.flat()) and not self.finished)
-        write_text(self.path / "config.yaml", experiment.to_yaml())
         self.update(
             format_version=RUN_FORMAT_VERSION,
             id=before["id"] if is_same else uuid.uuid4().hex[:12],
             finished=False,
             **facts,
             settings=binding(experiment.flat()),
+            omitted_defaults=experiment.omitted_defaults(),
             data={**started_from, **fingerprints},
             former_data=former_names(fingerprints),
             results={},
@@ -217,6 +217,7 @@ class RunFolder:
             code=code,
             earlier_code=history,
         )
+        write_text(self.path / "config.yaml", experiment.to_yaml())  # second, since `run.json` tells how to read it
         (self.path / "metrics.json").unlink(missing_ok=True)
 
     def finish(self) -> None:
