@@ -8,11 +8,12 @@ from pathlib import Path
 from textwrap import shorten
 
 from compvqa.evaluation.reports.text_tables import text_table
+from compvqa.launch.queued_jobs import reserved_entries
 from compvqa.sources.cache import cache_folder
 from compvqa.sources.cache.entries import Entry, entries
 from compvqa.sources.cache.sharing import export_entries, import_entries
 from compvqa.sources.cache.users import entry_name, used_by_others
-from compvqa.sources.errors import UserError, suggestion
+from compvqa.sources.errors import UserError, some_of, suggestion
 from compvqa.sources.io.download import readable_size
 from compvqa.sources.progress import progress
 
@@ -38,7 +39,7 @@ def run(options: Namespace) -> int | None:
 def _chosen(options: Namespace) -> list[Entry]:
     every = entries()
     known = {name for entry in every for name in (entry.kind, entry.name)}
-    if unknown := [name for name in options.only if name not in known]:
+    if unknown := [name for name in (*options.only, *options.without) if name not in known]:
         raise UserError(f"{cache_folder()} has no '{unknown[0]}'. {suggestion(unknown[0], known)}")
     wanted = [entry for entry in every if not options.only or {entry.kind, entry.name} & set(options.only)]
     return [entry for entry in wanted if not {entry.kind, entry.name} & set(options.without)]
@@ -79,13 +80,21 @@ def _verify(options: Namespace) -> int:
 
 
 def _prune(options: Namespace) -> int:
-    """free the entries that have not been used for long, sparing those of running jobs"""
-    old = [entry for entry in _chosen(options) if entry.last_used <= time.time() - options.days * 86400]
+    """free the entries that have not been used for long, sparing those of running and queued jobs"""
+    since = time.time() - options.days * 86400
+    old = [entry for entry in _chosen(options) if entry.last_used <= since or entry.is_an_import]
     used = used_by_others()
-    doomed = [entry for entry in old if entry_name(entry.folder) not in used]
+    idle = [entry for entry in old if entry_name(entry.folder) not in used]
+    reserved = reserved_entries(idle)
+    doomed = [entry for entry in idle if not any(entry in needed for needed in reserved.values())]
     print(f"Unused for {options.days:g} days:\n{_table(doomed)}")
-    if len(doomed) < len(old):
-        print(f"{len(old) - len(doomed)} more are spared, since running jobs use them.")
+    if len(idle) < len(old):
+        print(f"{len(old) - len(idle)} more are spared, since running jobs use them.")
+    if reserved:
+        print(
+            f"{len(idle) - len(doomed)} more are spared for the submitted jobs {some_of(reserved)}, "
+            "until `squeue` on this machine shows that they have left the queue."
+        )
     if options.yes:
         print(f"Removed {sum(entry.remove() for entry in doomed)} entries.")
     elif doomed:
@@ -105,9 +114,14 @@ def _export(options: Namespace) -> int:
 
 
 def _import(options: Namespace) -> int:
-    """check an export's hashes, and add what this cache lacks"""
-    added, offered = import_entries(options.file)
-    print(f"Added {added} of its {offered} entries to {cache_folder()}" + "; the rest were there." * (added < offered))
+    """check an export's hashes, and add what this cache lacks or holds damaged"""
+    added, replaced, offered = import_entries(options.file)
+    clauses = [f"Added {added} of its {offered} entries to {cache_folder()}"]
+    if replaced:
+        clauses.append(f"replaced {replaced} that were damaged")
+    if added + replaced < offered:
+        clauses.append("the rest were there")
+    print("; ".join(clauses) + ".")
     return 0
 
 

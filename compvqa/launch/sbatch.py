@@ -16,6 +16,7 @@ from compvqa.config import Experiment
 from compvqa.configuration.yaml_text import escaped
 from compvqa.costs.remaining import remaining_work
 from compvqa.evaluating import has_initial_results
+from compvqa.launch.queued_jobs import queued_jobs, reserve_cache
 from compvqa.launch.slurm_script import batch_script
 from compvqa.launch.trainer import accumulation
 from compvqa.preparation import check_without_device, fetch_models, on_its_recorded_model
@@ -119,10 +120,8 @@ def submit(experiment: Experiment, array: int | None = None) -> str:
 def submit_array(experiments: Sequence[Experiment], parent: Path) -> str:
     """As `submit`, for a sweep's runs. Nothing is queued while the sweep's earlier jobs are there."""
     earlier = {path.read_text() for path in parent.glob("jobs/*/id")}
-    if earlier and shutil.which("squeue"):
-        listing = subprocess.run(["squeue", "--noheader", "--format=%F"], capture_output=True, text=True, check=False)
-        if queued := earlier & set(listing.stdout.split()):
-            return f"Job {', '.join(sorted(queued))} is still in the queue."
+    if earlier and (queued := earlier & (queued_jobs() or set())):
+        return f"Job {', '.join(sorted(queued))} is still in the queue."
     waiting = [experiment for experiment in progress(experiments, "checking runs") if _needs_a_job(experiment)]
     return "\n".join(map(_sbatch, write_arrays(waiting, parent)))
 
@@ -159,4 +158,5 @@ def _sbatch(script: Path, *options: str) -> str:
         raise UserError(f"sbatch refused {script}: {result.stderr.strip()}")
     job = result.stdout.strip().partition(";")[0]
     write_text(script.with_name("id"), job)
+    reserve_cache(job)
     return f"Submitted job {job}. Its script and log are in {script.parent}"

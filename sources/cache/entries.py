@@ -11,7 +11,7 @@ from compvqa.sources.atomic import read_json
 from compvqa.sources.cache.artefacts import MANIFEST, recorded_checksums
 from compvqa.sources.cache.checksums import checksum_file, is_readable
 from compvqa.sources.cache.keys import cache_folder
-from compvqa.sources.cache.users import USERS, entry_name, used_by_others
+from compvqa.sources.cache.users import IMPORT_PREFIX, USERS, entry_name, used_by_others
 from compvqa.sources.errors import Damaged, UserError
 
 BOOKKEEPING = ("checksums", "hashes", USERS)
@@ -27,19 +27,24 @@ class Entry:
 
     @property
     def kind(self) -> str:
-        return self.folder.parent.name
+        return "imports" if self.is_an_import else self.folder.parent.name
 
     @property
     def name(self) -> str:
         return f"{self.kind}/{self.folder.name}"
 
     @property
+    def is_an_import(self) -> bool:
+        """The work folder of one that is running, or was killed."""
+        return self.folder.name.startswith(IMPORT_PREFIX)
+
+    @property
     def is_unfinished(self) -> bool:
-        return self.folder.suffix == ".partial"
+        return self.folder.suffix == ".partial" or self.is_an_import
 
     @property
     def is_artefact(self) -> bool:
-        return not self.folder.suffix and self.kind != "downloads"
+        return not self.folder.suffix and self.kind not in ("downloads", "imports")
 
     @property
     def last_used(self) -> float:
@@ -103,4 +108,8 @@ def file_sha256(path: Path) -> str:
 
 def entries() -> list[Entry]:
     found = (Entry(folder) for folder in sorted(cache_folder().glob("*/*")) if folder.is_dir())
-    return [entry for entry in found if entry.kind not in BOOKKEEPING and ENTRY.fullmatch(entry.name)]
+    return [entry for entry in found if entry.kind not in BOOKKEEPING and ENTRY.fullmatch(entry.name)] + imports()
+
+
+def imports() -> list[Entry]:
+    return [Entry(folder) for folder in sorted(cache_folder().glob(f"{IMPORT_PREFIX}*")) if folder.is_dir()]

@@ -11,6 +11,7 @@ from typing import TextIO
 from compvqa.sources.cache.keys import cache_folder
 
 USERS = "users"
+IMPORT_PREFIX = ".import-"  # of the folder in which `cache import` checks what it unpacks
 
 
 class _OwnList:
@@ -38,6 +39,8 @@ def _close() -> None:
 
 def entry_name(path: Path) -> str:
     """`kind/name`, which an entry shares with its lock, its alias and its unfinished work."""
+    if path.name.startswith(IMPORT_PREFIX):
+        return path.name
     return f"{path.parent.name}/{path.name.partition('.')[0]}"
 
 
@@ -51,6 +54,11 @@ def use(folder: Path) -> None:
             _own[0].entries.add(name)
             print(name, file=_own[0].file, flush=True)
         os.utime(folder)
+
+
+def used_here() -> set[str]:
+    """The names of the entries that this process has used or asked for."""
+    return {name for own in _own for name in own.entries}
 
 
 def used_by_others() -> set[str]:

@@ -70,7 +70,8 @@ def test_a_wrong_archive_writes_nothing(cli, cold_cache, tmp_path, name, content
         hashes = dict.fromkeys([f"{ENTRY}/a", name], sha256(b"a").hexdigest())
         archive.writestr("compvqa-cache.json", json.dumps({"format_version": 1, "files": hashes}))
     assert cli("cache", "import", tmp_path / "lab.zip")[0] == 2
-    assert {path.name for path in tmp_path.rglob("*")} == {"lab.zip", "cache"}
+    written = {path.name for path in tmp_path.rglob("*") if path.parent.name != "users"}
+    assert written == {"lab.zip", "cache", "users"}
 
 
 def test_prune_lists_first_and_spares_a_running_job_and_foreign_files(cli, prepare, cold_cache):
@@ -89,3 +90,57 @@ def test_prune_lists_first_and_spares_a_running_job_and_foreign_files(cli, prepa
         job.kill()
     cli("cache", "prune", "--days", "0", "--yes")
     assert not listed(cli) and (cold_cache / "thesis/chapters").exists()
+
+
+@pytest.mark.parametrize("action", [["prune", "--days", "0", "--yes"], ["export", "lab.zip"]])
+def test_a_misspelt_exception_is_refused(cli, prepare, tmp_path, monkeypatch, action):
+    monkeypatch.chdir(tmp_path)
+    before = listed(cli)
+    status, _, error = cli("cache", *action, "--without", "question_support")
+    assert status == 2 and "Did you mean 'question_supports'?" in error
+    assert listed(cli) == before and not (tmp_path / "lab.zip").exists()
+
+
+def test_an_import_replaces_what_is_damaged(cli, prepare, cold_cache, tmp_path):
+    cli("cache", "export", tmp_path / "lab.zip")
+    changed = [next(cold_cache.glob(pattern)) for pattern in ("features/*/features.bin", "image_vectors/*/*.npy")]
+    emptied = list(cold_cache.glob("question_supports/*/*"))
+    before = {path: path.read_bytes() for path in changed + emptied}
+    for path in changed:
+        path.write_bytes(before[path][:-1] + b"!")
+    for path in emptied:
+        path.unlink()
+    assert "replaced 3 that were damaged" in cli("cache", "import", tmp_path / "lab.zip")[1]
+    assert {path: path.read_bytes() for path in before} == before
+    assert cli("cache", "verify")[0] == 0 and not list(cold_cache.glob(".import-*"))
+
+
+def write_export(path, content):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(f"{ENTRY}/a", content)
+        hashes = {f"{ENTRY}/a": sha256(content).hexdigest()}
+        archive.writestr("compvqa-cache.json", json.dumps({"format_version": 1, "files": hashes}))
+
+
+def test_an_archive_that_expands_too_far_is_refused(cli, cold_cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("compvqa.sources.io.limits.EXPANSION_GRACE_BYTES", 1 << 20)
+    write_export(tmp_path / "lab.zip", bytes(2 << 20))
+    status, _, error = cli("cache", "import", tmp_path / "lab.zip")
+    assert status == 2 and "expands more than 200 times" in error
+    assert not listed(cli)
+
+
+def test_an_import_is_spared_while_it_runs_and_pruned_once_it_is_killed(cli, cold_cache, tmp_path):
+    write_export(tmp_path / "lab.zip", b"a")
+    script = (
+        "import sys, pathlib, compvqa.sources.cache.sharing as s; "
+        "s._publish = lambda *_: input('.'); s.import_entries(pathlib.Path(sys.argv[1]))"
+    )
+    command = [sys.executable, "-P", "-c", script, tmp_path / "lab.zip"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.read(1)
+        assert "Removed 0" in cli("cache", "prune", "--days", "0", "--yes")[1]
+        job.kill()
+    assert [name.partition("/")[0] for name in listed(cli)] == ["imports"]
+    assert "Removed 1" in cli("cache", "prune", "--yes")[1]
+    assert not list(cold_cache.glob(".import-*"))

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from compvqa.run.folder import RunFolder
+from compvqa.sources.cache.entries import entries
 from helpers import SMALL, on_root
 
 JOB = ["gqa_lxmert_sups", *SMALL, "cluster=slurm_cpu", "trainer.max_steps=2"]
@@ -164,3 +165,21 @@ def test_a_library_that_only_the_gpu_needs_is_missed_before_submission(cli, slur
     status, _, error = cli("train", *job, "trainer.accelerator=gpu")
     assert status == 2 and "libcublas.so.0: pip install '.[translate]'" in error
     assert not (tmp_path / "calls").read_text()
+
+
+def test_prune_spares_what_a_queued_job_needs(cli, slurm, cold_cache, monkeypatch):
+    def left_by_pruning():
+        assert cli("cache", "prune", "--days", "0", "--yes")[0] == 0
+        return {entry.kind for entry in entries()}
+
+    unrelated = cold_cache / "unrelated" / ("0" * 20)
+    unrelated.mkdir(parents=True)
+    assert cli("train", *JOB)[0] == 0
+    (cold_cache / "built_by_an_earlier_job" / ("0" * 20)).mkdir(parents=True)
+    needed = {entry.kind for entry in entries()} - {"unrelated"}
+    assert needed > {"questions", "features"}
+    for answer in ("echo 76; echo 77", "exit 1"):
+        slurm("squeue", answer)
+        assert left_by_pruning() == needed
+    slurm("squeue", "echo 76")
+    assert not left_by_pruning()
