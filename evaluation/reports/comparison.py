@@ -66,7 +66,10 @@ def compare(
                 difference, obstacle = _difference(cell, theirs)
                 obstacles[obstacle].append(column)
             if difference and difference.seeds == 1:
-                notes.append("With one seed, an interval covers only the choice of photos, not the luck of training.")
+                notes.append(
+                    "With one seed, an interval covers only the choice of photos, not the luck of training. "
+                    "Another seed may well fall outside it."
+                )
             if difference and difference.seeds < max(len(cell), len(theirs)):
                 notes.append(f"Some differences for {variant} use only the seeds that its baseline has too.")
             means = [np.mean([part.scores.mean() for part in parts]) for parts in cell.values()]

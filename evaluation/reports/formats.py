@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -39,8 +40,12 @@ def _mean(cell: Cell) -> str:
 def _gain(cell: Cell) -> str:
     if cell.difference is None:
         return ""
-    mean, margin, seeds = cell.difference
-    return f"{mean:+.2f} [{mean - margin:+.2f}, {mean + margin:+.2f}]" + "*" * (abs(mean) > margin and seeds > 1)
+    gain = cell.difference
+    low, high = gain.low, gain.high
+    if round(low, 2) == round(high, 2):  # on a very large split; it would seem to have no width
+        low, high = math.floor(100 * low) / 100, math.ceil(100 * high) / 100
+    star = "*" if gain.seeds > 1 and not gain.low <= 0 <= gain.high else ""
+    return f"{gain.mean:+.2f} [{low:+.2f}, {high:+.2f}]{star}"
 
 
 def _figure(value: float | None) -> str:
@@ -107,7 +112,7 @@ def as_csv(comparison: Comparison) -> str:
     for variant, cells in comparison.rows.items():
         for column, cell in cells.items():
             gain = cell.difference
-            interval = [gain.mean, gain.mean - gain.margin, gain.mean + gain.margin] if gain else [None] * 3
+            interval = [gain.mean, gain.low, gain.high] if gain else [None] * 3
             values = [cell.mean, cell.spread, cell.seeds, *interval, cell.published]
             baseline = inert(comparison.against[variant])
             writer.writerow([inert(variant), inert(column), *values, baseline, cell.blind, cell.shuffled])
