@@ -51,8 +51,7 @@ class _OfABackbone:
 
 
 class EncodedStore(_OfABackbone, ExtractedStore):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return EncodedStore, (self.parts, self.extractor, self.paths)
+    """The cached output of a backbone's frozen image encoder."""
 
 
 class WholePhotoStore(_OfABackbone, PixelStore):

@@ -20,7 +20,8 @@ def staged(store: VisualStore, target: str) -> VisualStore:
     if "$" in folder:
         raise UserError(f"data.features.stage_to is '{target}', but that variable is not set here.")
     parts = [_copy(part, Path(folder).expanduser() / "compvqa") for part in store.parts]
-    return VisualStore(parts, store.extractor, store.colour_order)
+    build, (_, *others) = store.__reduce__()  # as a loader's worker rebuilds it, so that it keeps its class
+    return build(parts, *others)
 
 
 def _copy(part: Artefact, folder: Path) -> Artefact:

@@ -108,6 +108,9 @@ class ExtractedStore(FromPhotos):
         super().__init__(parts, extractor, "RGB")
         self.paths = np.array(list(map(str, paths)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.parts, self.extractor, self.paths)
+
     def fingerprint(self, rows: np.ndarray) -> str:
         photos, of_parts = texts_fingerprint(self._hashes[row] for row in rows), super().fingerprint(rows)
         assert isinstance(of_parts, Digest)

@@ -13,7 +13,7 @@ from PIL import Image
 import compvqa
 import small_models as families
 from compvqa.datamodules import Regions, Targets
-from compvqa.evaluating import evaluate_initial_weights
+from compvqa.evaluating import evaluate_initial_weights, evaluate_run
 from compvqa.lightning_modules.backbones.hub.blip import Blip
 from compvqa.lightning_modules.backbones.hub.decoder_entry import model_inputs
 from compvqa.lightning_modules.backbones.hub.settings import BLIP_VQA
@@ -304,3 +304,11 @@ def test_blip_declares_what_it_saw():
     notes = " ".join(notes_on_the_data(experiment, "novel", None, "", None, seen))
     assert "score is inflated" in notes and "not novel to it" in notes
     assert "Visual Genome" in experiment.backbone_settings.caveats()[0]
+
+
+def test_a_run_on_staged_encodings_can_be_evaluated(tmp_path):
+    staging = f"data.features.stage_to={tmp_path / 'node'}"
+    run = trained(tmp_path / "run", "gqa_vlm", staging, "trainer.max_steps=1", "data.evaluate=[val]")
+    assert list((tmp_path / "node").rglob("features.bin"))
+    assert run.checkpoint("last")["compvqa"]["features"]["width"] is None
+    assert evaluate_run(run.path) == run
