@@ -1,8 +1,11 @@
 """What the skills paper's objectives share: they act on auxiliary steps, and on unlabelled questions too."""
 
-from pydantic import NonNegativeFloat
+from typing import Any
 
-from compvqa.lightning_modules import Regulariser, RegulariserSettings
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+
+from compvqa.lightning_modules import Backbone, Regulariser, RegulariserSettings
 
 
 class AuxiliaryLossSettings(RegulariserSettings):
@@ -13,6 +16,11 @@ class AuxiliaryLossSettings(RegulariserSettings):
 
 class ReferenceLossSettings(AuxiliaryLossSettings):
     shuffled: bool = False  # a control: every target gets the references of a random other target
+
+
+def word_states(backbone: Backbone, drawn: Any, heads: nn.Module) -> Tensor:
+    """[B, L, d] for the `questions` and `images` of `drawn`, in the heads' type: published weights may have another."""
+    return backbone(drawn.questions, drawn.images).words.to(next(heads.parameters()).dtype)
 
 
 class AuxiliaryRegulariser(Regulariser):

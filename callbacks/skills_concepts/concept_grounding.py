@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from compvqa.callbacks.skills_concepts.auxiliary import ReferenceLossSettings
+from compvqa.callbacks.skills_concepts.auxiliary import ReferenceLossSettings, word_states
 from compvqa.callbacks.skills_concepts.self_check import CheckedRegulariser
 from compvqa.datamodules import Draws, Loader, Regions, Step, Tokeniser, Tokens
 from compvqa.lightning_modules import Backbone, TaskPass, Term
@@ -110,7 +110,7 @@ class ConceptGrounding(CheckedRegulariser):
     def losses(
         self, backbone: Backbone, heads: nn.Module, drawn: GroundingBatch, task: TaskPass | None
     ) -> dict[str, Term]:
-        states = heads(backbone(drawn.questions, drawn.images).words).unflatten(0, (-1, 1 + _REFERENCES))
+        states = heads(word_states(backbone, drawn, heads)).unflatten(0, (-1, 1 + _REFERENCES))
         mask = drawn.questions.word_mask.unflatten(0, (-1, 1 + _REFERENCES))
         target = states[:, 0].take_along_dim(drawn.target[:, None, None], dim=1)[:, 0]
         loss = grounding_loss(target, states[:, 1:], mask[:, 1:], drawn.positive)

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compvqa.callbacks.skills_concepts.auxiliary import AuxiliaryLossSettings, AuxiliaryRegulariser
+from compvqa.callbacks.skills_concepts.auxiliary import AuxiliaryLossSettings, AuxiliaryRegulariser, word_states
 from compvqa.datamodules import Draws, Loader, Regions, Step, Tokens
 from compvqa.lightning_modules import Backbone, TaskPass, Term
 from compvqa.sources.cache import Artefact
@@ -75,5 +75,5 @@ class MaskedWords(AuxiliaryRegulariser):
     def losses(
         self, backbone: Backbone, heads: nn.Module, drawn: MaskedBatch, task: TaskPass | None
     ) -> dict[str, Term]:
-        logits = heads(backbone(drawn.questions, drawn.images).words)
+        logits = heads(word_states(backbone, drawn, heads))
         return {"words": Term(masked_word_loss(logits, drawn.labels, drawn.chosen).mean(), self.settings.weight)}

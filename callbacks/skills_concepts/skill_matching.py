@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
-from compvqa.callbacks.skills_concepts.auxiliary import ReferenceLossSettings
+from compvqa.callbacks.skills_concepts.auxiliary import ReferenceLossSettings, word_states
 from compvqa.callbacks.skills_concepts.self_check import CheckedRegulariser
 from compvqa.datamodules import Draws, Loader, Step
 from compvqa.datamodules.batches import Samples
@@ -72,7 +72,7 @@ class SkillMatching(CheckedRegulariser):
         return SkillDraws(self.name, mined["skill_references"], self.settings.negatives, self.settings.shuffled)
 
     def losses(self, backbone: Backbone, heads: nn.Module, drawn: Samples, task: TaskPass | None) -> dict[str, Term]:
-        words, mask = backbone(drawn.questions, drawn.images).words, drawn.questions.word_mask[..., None]
+        words, mask = word_states(backbone, drawn, heads), drawn.questions.word_mask[..., None]
         summaries = words.masked_fill(~mask, 0).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
         groups = heads(summaries).unflatten(0, (-1, 2 + self.settings.negatives))
         loss = skill_loss(groups[:, 0], groups[:, 1:], self.settings.temperature)

@@ -29,6 +29,7 @@ from compvqa.sources.vision.encoded import Encode, PhotoEncoder, packed_photo, u
 
 _RANK = 8  # peft's default
 _SIGNATURE_LENGTH = 512
+_UPCAST = "trains_in_float32"  # in the blueprint of a full fine-tuning from half-precision weights
 Encoded = list[tuple[Tensor, np.ndarray]]  # each photo's features [R, width] and boxes [R, 4]
 
 
@@ -78,7 +79,10 @@ class HubBackbone(Backbone, Writer):
 
     @classmethod
     def design(cls, settings: Any, corpus: Corpus | None) -> Blueprint:
-        answers, architecture = corpus.answers if corpus else [], {"revision": revision_of(settings)}
+        answers = corpus.answers if corpus else []
+        architecture: dict[str, Any] = {"revision": revision_of(settings)}
+        if corpus and corpus.settings.train in corpus.tables and settings.lora is None and settings.dtype != "float32":
+            architecture[_UPCAST] = True
         return Blueprint(answers=answers, feature_width=0, tokeniser="", architecture=architecture)
 
     @classmethod
@@ -119,6 +123,8 @@ class HubBackbone(Backbone, Writer):
         elif settings.freeze_image_encoder:
             self.model.requires_grad_(False)
             nn.ModuleList(self.language_parts()).requires_grad_(True)
+        if self.blueprint.architecture.get(_UPCAST):  # the small updates would be lost in half precision
+            (self.model if settings.trains_image_encoder else nn.ModuleList(self.language_parts())).float()
         if photo_width and not settings.trains_image_encoder:
             self.photo_adapter = PhotoAdapter(photo_width, (settings.lora or {}).get("r", _RANK))
 

@@ -97,7 +97,8 @@ class Blip(HubBackbone):
 
     def encode_photos(self, photos: Sequence[Image]) -> Encoded:
         pixels = self.processor.image_processor(list(photos), return_tensors="pt")["pixel_values"]
-        states = self.model.vision_model(pixel_values=pixels.to(self.model.device, self.model.dtype)).last_hidden_state
+        vision = self.model.vision_model
+        states = vision(pixel_values=pixels.to(vision.device, vision.dtype)).last_hidden_state
         side = round((states.shape[1] - 1) ** 0.5)
         boxes = np.vstack([[0, 0, 1, 1], cell_boxes(side, side)])  # the class token stands for the whole photo
         return [(each, boxes) for each in states]
@@ -105,10 +106,11 @@ class Blip(HubBackbone):
     def encode_image(self, regions: Regions) -> Encoding:
         features, _, mask = self.as_regions(regions)
         adapt: Any = self.photo_adapter or nn.Identity()
+        dtype = self.model.text_encoder.dtype
         if torch.is_grad_enabled():
-            return Encoding(adapt(features).to(self.model.dtype), mask)
+            return Encoding(adapt(features).to(dtype), mask)
         first, copy_of = distinct_rows(features)
-        return Encoding(adapt(features[first]).to(self.model.dtype)[copy_of], mask)
+        return Encoding(adapt(features[first]).to(dtype)[copy_of], mask)
 
     def encode_question(self, tokens: Tokens) -> Encoding:
         encoder, layout = self.model.text_encoder, Layout(tokens.mask)

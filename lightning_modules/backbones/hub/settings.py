@@ -39,9 +39,10 @@ class HubSettings(BackboneSettings):
     cache_images: bool = True  # keep a frozen image encoder's output in the cache, and do not compute it at every step
     processor: dict[str, Any] = {}  # options for the model's processor, such as `do_image_splitting`
     prompt: str = "{question}"  # what the model is asked; it must hold `{question}` once
-    max_tokens: PositiveInt = 64  # questions are cut to this many tokens
-    max_new_tokens: PositiveInt = 12  # the most tokens in an answer, counting the end token
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # the type that the published weights are loaded in
+    max_tokens: PositiveInt = 64  # the most tokens in a question; see `data.whole_texts`
+    max_new_tokens: PositiveInt = 12  # the most tokens in an answer, counting the end token; see `data.whole_texts`
+    # The type that the published weights are loaded in. Those that are trained are then kept in float32.
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
 
     @field_validator("prompt")
     @classmethod

@@ -312,3 +312,30 @@ def test_a_run_on_staged_encodings_can_be_evaluated(tmp_path):
     assert list((tmp_path / "node").rglob("features.bin"))
     assert run.checkpoint("last")["compvqa"]["features"]["width"] is None
     assert evaluate_run(run.path) == run
+
+
+@pytest.mark.parametrize(("name", "family"), [("gqa_blip", "blip"), ("gqa_vlm", "llava")])
+def test_the_auxiliary_heads_train_on_half_precision_weights(name, family, folder_of):
+    losses = ["regularisers={grounding: {}, skill: {}, mlm: {}}", "auxiliary={p_sep: 1.0, update: joint}"]
+    module, batches = assembled(small(name, f"backbone.model={folder_of(family)}", "backbone.dtype=bfloat16", *losses))
+    loss, found = gradients(module.train(), batches[0])
+    assert loss.isfinite()
+    assert {key.split(".")[1] for key, each in found.items() if key.startswith("heads.") and each.any()} == {
+        "grounding",
+        "skill",
+        "mlm",
+    }
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize(("name", "family"), [("gqa_blip", "blip"), ("gqa_vlm", "qwen")])
+def test_full_fine_tuning_from_half_precision_loses_no_update(name, family, frozen, folder_of):
+    settings = ["backbone.lora=null", "backbone.dtype=bfloat16", f"backbone.freeze_image_encoder={frozen}"]
+    module, batches = assembled(small(name, f"backbone.model={folder_of(family)}", *settings))
+    learning = [weight for weight in module.parameters() if weight.requires_grad]
+    before = [weight.detach().clone() for weight in learning]
+    gradients(module.train(), batches[0])
+    torch.optim.Adam(learning, lr=1e-5).step()
+    moved = torch.cat([(new != old)[new.grad.abs() > 1e-6] for new, old in zip(learning, before, strict=True)])
+    assert moved.all()
+    assert len(module.backbone.eval().read_photos(PHOTOS)) == len(PHOTOS)
