@@ -124,6 +124,10 @@ class Backbone(Passes):
         """The regions that `Fused.regions` has states for. They are the batch's, unless it holds whole photos."""
         return images
 
+    def frozen_encodings(self) -> set[str]:
+        """Which of `question` and `image` are encoded by no trained weight, if it can tell without a pass."""
+        return set()
+
     def look_up_words(self, texts: Iterable[str], root: Path) -> None:
         """Called with all text that the model is about to read, for backbones that can learn words without training."""
 

@@ -57,6 +57,10 @@ class Sups(Regulariser):
     def mining_steps(self) -> tuple[str, ...]:
         return () if self.settings.variant == "osb" else tuple(f"{name}_supports" for name in self._counts())
 
+    def check_backbone(self, backbone: Backbone) -> None:
+        if self._contrasts and self._counts().keys() <= backbone.frozen_encodings():
+            raise UserError(self._trains_nothing)
+
     def draws(self, corpus: Corpus, mined: Mapping[str, Artefact], backbone: Backbone) -> Draws:
         counts, batch_size = self._counts(), getattr(corpus.settings, "batch_size", None)
         batch_size = batch_size and min(batch_size, len(corpus.labelled_rows))
@@ -85,14 +89,10 @@ class Sups(Regulariser):
         assert task is not None
         settings = self.settings
         learns = any(getattr(task, modality).states.requires_grad for modality in drawn)
-        if settings.lambda_c and settings.variant != "da" and task.fused.summary.requires_grad and not learns:
-            message = (
-                f"SUPS's contrastive loss would train nothing, since the backbone's {' and '.join(drawn)} encoding is "
-                f"frozen. Train the layers before fusion, or set regularisers.{self.name}.lambda_c=0."
-            )
+        if self._contrasts and task.fused.summary.requires_grad and not learns:  # the backbone could not tell before
             if backbone.settings.photo_encoder():
-                raise UserError(message)
-            warnings.warn(message, stacklevel=1)  # such backbones of users have always trained
+                raise UserError(self._trains_nothing)
+            warnings.warn(self._trains_nothing, stacklevel=1)  # such backbones of users have always trained
         bank = self._bank if settings.shortcut == "bank" else None
         options = settings.model_dump(include={"lambda_q", "lambda_v", "lambda_c", "alignment"})
         return SupsObjective(**options, frozen=settings.shortcut != "none", bank=bank).terms(backbone, drawn, task)
@@ -109,6 +109,17 @@ class Sups(Regulariser):
 
     def axes(self) -> list[Axis]:
         return [support_axis(self.name, self.settings.modality)]
+
+    @property
+    def _contrasts(self) -> bool:
+        return self.settings.lambda_c > 0 and self.settings.variant != "da"
+
+    @property
+    def _trains_nothing(self) -> str:
+        return (
+            f"SUPS's contrastive loss would train nothing, since the backbone's {' and '.join(self._counts())} "
+            f"encoding is frozen. Train the layers before fusion, or set regularisers.{self.name}.lambda_c=0."
+        )
 
     @cached_property
     def _bank(self) -> Bank:

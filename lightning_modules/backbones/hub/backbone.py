@@ -66,6 +66,10 @@ class HubBackbone(Backbone, Writer):
         """The modules that are trained even if the image encoder is frozen."""
 
     @abstractmethod
+    def question_parts(self) -> list[nn.Module]:
+        """The modules that `encode_question` runs."""
+
+    @abstractmethod
     def photo_factors(self, adapter: PhotoAdapter) -> dict[str, Factors]:
         """The change to the model's own layers that equals the adapter, by their names."""
 
@@ -127,6 +131,13 @@ class HubBackbone(Backbone, Writer):
             (self.model if settings.trains_image_encoder else nn.ModuleList(self.language_parts())).float()
         if photo_width and not settings.trains_image_encoder:
             self.photo_adapter = PhotoAdapter(photo_width, (settings.lora or {}).get("r", _RANK))
+
+    def frozen_encodings(self) -> set[str]:
+        learns = {
+            "question": any(weight.requires_grad for weight in nn.ModuleList(self.question_parts()).parameters()),
+            "image": self.settings.trains_image_encoder or self.photo_adapter is not None,
+        }
+        return {modality for modality in learns if not learns[modality]}
 
     def answer_tokens(self, answer: str) -> list[int]:
         return self.tokeniser.answer_ids(answer)

@@ -88,6 +88,9 @@ class Blip(HubBackbone):
     def language_parts(self) -> list[nn.Module]:
         return [self.model.text_encoder, self.model.text_decoder]
 
+    def question_parts(self) -> list[nn.Module]:
+        return [self.model.text_encoder.embeddings, self.model.text_encoder.encoder.layer[0].attention]
+
     def photo_factors(self, adapter: PhotoAdapter) -> dict[str, Factors]:
         """W (x + B A x) = (W + (W B) A) x, for the keys and values of each layer."""
         layers = {name: each for name, each in self.model.named_modules() if _ON_THE_PHOTO.fullmatch(name)}

@@ -106,6 +106,9 @@ class Vlm(HubBackbone):
     def language_parts(self) -> list[nn.Module]:
         return [self.model.get_decoder(), self.model.get_output_embeddings()]
 
+    def question_parts(self) -> list[nn.Module]:
+        return [self.model.get_input_embeddings()]
+
     def photo_factors(self, adapter: PhotoAdapter) -> dict[str, Factors]:
         """With y = W x + b, y + B A (y - b) = (W + B (A W)) x + b."""
         name = str(self._arrangement.connector)

@@ -18,10 +18,11 @@ from compvqa.lightning_modules.backbones.hub.blip import Blip
 from compvqa.lightning_modules.backbones.hub.decoder_entry import model_inputs
 from compvqa.lightning_modules.backbones.hub.settings import BLIP_VQA
 from compvqa.lightning_modules.backbones.hub.vlm import Vlm
+from compvqa.preparation import checked_corpus, initial_backbone
 from compvqa.run.notes import notes_on_the_data
 from compvqa.sources.errors import UserError
 from compvqa.sources.vision.store import padded
-from helpers import assembled, gradients, on_root, small, trained, weights
+from helpers import SMALL, assembled, gradients, on_root, small, trained, weights
 
 FAMILIES = ["blip", "llava", "paligemma", "qwen", "smolvlm", "gemma3"]
 QUESTIONS = ["Is it red?", "What color is the dog to the left of the {table}", "dog.", "What is it?"]
@@ -205,13 +206,27 @@ def test_every_term_of_sups_has_a_gradient(name, modality):
         )
 
 
-def test_sups_refuses_a_contrastive_loss_that_trains_nothing(folder_of):
-    module, batches = assembled(
-        small("gqa_vlm_sups", f"backbone.model={folder_of('gemma3')}", "regularisers.sups.modality=image")
-    )
-    module.backbone.model.get_input_embeddings().requires_grad_(False)
-    with pytest.raises(UserError, match="would train nothing"):
-        module.terms(batches[0])
+@pytest.mark.parametrize(
+    ("name", "family", "modality", "lora"),
+    [
+        ("gqa_vlm_sups", "gemma3", "image", "r=8"),
+        ("gqa_blip_sups", "blip", "question", "target_modules=[intermediate.dense]"),
+    ],
+)
+@pytest.mark.parametrize("command", ["train", "prepare"])
+def test_sups_refuses_a_contrastive_loss_that_trains_nothing_before_mining(
+    command, name, family, modality, lora, folder_of, cli, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("compvqa.preparation.mined_by", lambda *arguments: pytest.fail("it mines"))
+    settings = [
+        f"backbone.model={folder_of(family)}",
+        f"backbone.lora.{lora}",
+        f"regularisers.sups.modality={modality}",
+    ]
+    status, _, message = cli(command, name, *SMALL, *settings, f"run_dir={tmp_path}")
+    assert status == 2 and f"would train nothing, since the backbone's {modality} encoding" in message
+    experiment = small(name, *settings, "regularisers.sups.modality=both")
+    assert initial_backbone(experiment, checked_corpus(experiment)).frozen_encodings() == {modality}
 
 
 @pytest.mark.parametrize("name", ["gqa_blip_sups", "gqa_vlm_sups"])
