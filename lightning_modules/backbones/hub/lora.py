@@ -72,6 +72,13 @@ class PhotoAdapter(nn.Module):
         return plain + self.up(self.down(plain if origin is None else plain - origin))
 
 
+def _tied_head(model: Any) -> str | None:
+    """The name of the layer that shares its weight with adapted word embeddings, if there is one."""
+    adapted = {id(each.base_layer.weight) for each in model.modules() if getattr(each, "lora_embedding_A", None)}
+    layers = ((name, each) for name, each in model.named_modules() if isinstance(each, nn.Linear))
+    return next((name for name, layer in layers if id(layer.weight) in adapted), None)
+
+
 @torch.no_grad()
 def write_adapter(folder: Path, model: Any, photo: Mapping[str, Factors], base: str, revision: str | None) -> None:
     """In peft's format. The photo's adapter is written as the LoRA of the layers next to it that equals it."""
@@ -86,6 +93,10 @@ def write_adapter(folder: Path, model: Any, photo: Mapping[str, Factors], base: 
         tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up / scale}
         if config.use_dora:
             tensors[f"{name}.lora_magnitude_vector"] = (layer.weight + up @ down).norm(dim=1)
+    if (head := _tied_head(model)) is not None:
+        # Merging the embeddings' LoRA would change this layer too, unless peft has a copy of its own.
+        config.modules_to_save = [head]
+        tensors |= model.get_submodule(head).state_dict(prefix=f"{head}.")
     config.target_modules = "|".join(filter(None, [config.target_modules, _exactly(list(photo))]))
     config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
     config.save_pretrained(str(folder))

@@ -128,7 +128,7 @@ def test_losses_gradients_and_greedy_answers_equal_transformers_own(family, fold
         ("blip", {"use_dora": True, "use_rslora": True, "target_modules": ["value"]}),
     ],
 )
-def test_an_exported_adapter_gives_the_same_losses_under_peft_alone(family, lora, folder_of, tmp_path):
+def test_an_exported_adapter_gives_the_same_losses_under_peft_alone_and_merged(family, lora, folder_of, tmp_path):
     backbone = built(folder_of(family), lora=lora)
     with torch.no_grad():
         for weight in filter(lambda each: each.requires_grad, backbone.parameters()):
@@ -138,8 +138,13 @@ def test_an_exported_adapter_gives_the_same_losses_under_peft_alone(family, lora
     backbone.export_files(tmp_path, tmp_path, ())
     processor, model = stock(folder_of(family))
     untrained = their_losses(processor, model, backbone.settings.prompt)
-    adapted = PeftModel.from_pretrained(model, tmp_path / "adapter").get_base_model().eval()
-    expected = their_losses(processor, adapted, backbone.settings.prompt)
+    adapted = PeftModel.from_pretrained(model, tmp_path / "adapter").eval()
+    expected = their_losses(processor, adapted.get_base_model(), backbone.settings.prompt)
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    for merged in (model, type(model).from_pretrained(tmp_path / "merged")):
+        torch.testing.assert_close(
+            their_losses(processor, merged, backbone.settings.prompt), expected, rtol=1e-3, atol=1e-3
+        )
     assert (expected - untrained).abs().max() > 0.01
     for learning in (True, False):  # evaluation shares a photo's work
         with torch.set_grad_enabled(learning):
