@@ -51,6 +51,7 @@ class Outputs:
 def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule, concepts: list[str] | None = None) -> Outputs:
     """Every rank takes part, and gets every answer. The first rank alone measures grounding."""
     answers, settings, shuffled, grounding, examples = _answers(trainer, module, data), data.settings, {}, {}, {}
+    notes = notes_on_lost_answers(module.backbone, data.corpus)
     if settings.controls and not settings.shuffle_images:
         data.settings = settings.model_copy(update={"shuffle_images": True})
         shuffled, data.settings = _answers(trainer, module, data), settings
@@ -59,12 +60,13 @@ def run_model(trainer: Trainer, module: VqaModule, data: VqaDataModule, concepts
         examples = sample_examples(backbone, data.corpus, concepts)
         found = {split: _grounding(backbone, data.corpus, split) for split in data.settings.evaluate}
         grounding = {split: scores for split, scores in found.items() if scores}
+        if {} in found.values():
+            notes.append("There is no grounding recall, since the places of a tiled photo's tokens are not known.")
     texts = {split: data.corpus.tables[split].distinct_texts() for split in answers if trainer.is_global_zero}
     unknown, cut = (
         {split: rate(each, np.bincount(rows).tolist()) for split, (each, rows) in texts.items()}
         for rate in (data.tokeniser.unknown_rate, data.tokeniser.cut_rate)
     )
-    notes = notes_on_lost_answers(module.backbone, data.corpus)
     return Outputs(answers, grounding, unknown, examples, notes=notes, cut_questions=cut, shuffled=shuffled)
 
 
@@ -78,12 +80,16 @@ def _answers(trainer: Trainer, module: VqaModule, data: VqaDataModule) -> dict[s
 
 
 def _grounding(backbone: Backbone, corpus: Corpus, split: str) -> dict[str, Any] | None:
+    """None without true boxes, and empty if the model's regions have no places."""
     if not (cases := grounding_cases(corpus, split)):
         return None
+    rankings = rank_cases(backbone, corpus, split, cases)
+    cases = [case for case, ranking in zip(cases, rankings, strict=True) if len(ranking)]
+    if not (rankings := [ranking for ranking in rankings if len(ranking)]):
+        return {}
     table, rows, settings = corpus.tables[split], [case.row for case in cases], corpus.settings.grounding
     mentions = {name: table.values(name, rows) for name in ("id", "image_id", "text")}
     mentions["text"] = [text[slice(*case.span)] for text, case in zip(mentions["text"], cases, strict=True)]
-    rankings = rank_cases(backbone, corpus, split, cases)
     mentions["rank"], recall = _ranks(rankings), grounding_recall(rankings, settings.k)
     if settings.occlusion:
         rankings = rank_cases(backbone, corpus, split, cases, by_occlusion=True)

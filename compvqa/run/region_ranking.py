@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from compvqa.datamodules import Loader, Regions, Tokens
-from compvqa.evaluation.metrics.grounding_recall import GroundingCase, correct_regions
+from compvqa.evaluation.metrics.grounding_recall import GroundingCase, correct_regions, has_places
 from compvqa.lightning_modules import Backbone
 from compvqa.sources.corpus import Corpus
 
@@ -71,7 +71,7 @@ def ground_words(
         [
             Grounded(text[start:end], [round(edge, 4) for edge in regions.boxes[row, order[0]].tolist()])
             for (start, end), order in zip(spans[row], rankings[row], strict=True)
-            if order is not None
+            if order is not None and has_places(regions.boxes[row][regions.mask[row]].numpy())
         ]
         for row, text in enumerate(texts)
     ]
@@ -80,7 +80,7 @@ def ground_words(
 def rank_cases(
     backbone: Backbone, corpus: Corpus, split: str, cases: Sequence[GroundingCase], by_occlusion: bool = False
 ) -> list[np.ndarray]:
-    """Per case, which of its image's regions are correct, the highest ranked first."""
+    """Per case, which of its image's regions are correct, the highest ranked first. Empty if they have no places."""
     load, rankings = Loader(corpus, split, backbone.tokeniser), []
     for start in range(0, len(cases), _BATCH_SIZE):
         chunk = cases[start : start + _BATCH_SIZE]
@@ -91,7 +91,10 @@ def rank_cases(
         else:
             orders = _ranked_regions(backbone, tokens, regions, [[case.span] for case in chunk])
         for row, (order,) in enumerate(orders):
-            correct = correct_regions(regions.boxes[row][regions.mask[row]].numpy(), chunk[row].boxes)
+            if not has_places(boxes := regions.boxes[row][regions.mask[row]].numpy()):
+                rankings.append(np.zeros(0, bool))
+                continue
+            correct = correct_regions(boxes, chunk[row].boxes)
             # A mention that the tokeniser cut off counts as a miss, so that all backbones share the cases.
             rankings.append(np.zeros_like(correct) if order is None else correct[order.numpy()])
     return rankings

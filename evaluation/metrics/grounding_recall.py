@@ -69,6 +69,11 @@ def _referents(
             yield (chosen[0].start(), end), boxes_named(things[target].name)
 
 
+def has_places(regions: np.ndarray) -> bool:
+    """False for several regions [R, 4] that all stand for the whole photo, as the tokens of a tiled one do."""
+    return len(regions) == 1 or bool((regions != [0, 0, 1, 1]).any())
+
+
 def correct_regions(regions: np.ndarray, boxes: Sequence[Box]) -> np.ndarray:
     """[R]: those with an IoU of 0.5 with a true box or, failing that, the one that overlaps best."""
     a, b = regions[:, None], np.array(boxes)[None]

@@ -359,3 +359,12 @@ def test_full_fine_tuning_from_half_precision_loses_no_update(name, family, froz
     moved = torch.cat([(new != old)[new.grad.abs() > 1e-6] for new, old in zip(learning, before, strict=True)])
     assert moved.all()
     assert len(module.backbone.eval().read_photos(PHOTOS)) == len(PHOTOS)
+
+
+@pytest.mark.parametrize("tiled", [True, False])
+def test_tiled_photos_get_no_grounding_recall(tiled, folder_of, tmp_path):
+    model = f"backbone.model={folder_of('smolvlm' if tiled else 'llava')}"
+    run = evaluate_initial_weights(small("gqa_vlm", model, "data.evaluate=[val]", f"run_dir={tmp_path}"))
+    scores, examples = run.metrics()["val"], json.loads((tmp_path / "records/val.examples.json").read_text())
+    assert ("grounding_recall" in scores) == any(each["grounding"] for each in examples) == (not tiled)
+    assert ("no grounding recall" in " ".join(scores["notes"])) == tiled
