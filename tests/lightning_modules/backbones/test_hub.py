@@ -14,6 +14,7 @@ import compvqa
 import small_models as families
 from compvqa.datamodules import Regions, Targets
 from compvqa.evaluating import evaluate_initial_weights, evaluate_run
+from compvqa.lightning_modules.backbones.hub import loading
 from compvqa.lightning_modules.backbones.hub.blip import Blip
 from compvqa.lightning_modules.backbones.hub.decoder_entry import model_inputs
 from compvqa.lightning_modules.backbones.hub.settings import BLIP_VQA
@@ -368,3 +369,41 @@ def test_tiled_photos_get_no_grounding_recall(tiled, folder_of, tmp_path):
     scores, examples = run.metrics()["val"], json.loads((tmp_path / "records/val.examples.json").read_text())
     assert ("grounding_recall" in scores) == any(each["grounding"] for each in examples) == (not tiled)
     assert ("no grounding recall" in " ".join(scores["notes"])) == tiled
+
+
+@pytest.fixture
+def publish(folder_of, tmp_path, monkeypatch):
+    """Puts a commit of the model `lab/small` into an offline hub cache, as its latest."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub/models--lab--small"
+
+    def commit(name):
+        folder = shutil.copytree(folder_of("llava"), repository / "snapshots" / name)
+        (folder / "config.json").write_text((folder / "config.json").read_text() + " " * int(name[0]))
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(name)
+        loading._commit.cache_clear()  # as in a new process
+
+    return commit
+
+
+def test_a_run_keeps_its_commit_and_encodings_when_the_hub_moves_on(publish, tmp_path, monkeypatch):
+    settings = ["gqa_vlm", "backbone.model=lab/small", "data.evaluate=[val]"]
+    publish("1" * 40)
+    trained(tmp_path / "run", *settings, "trainer.max_steps=1")
+    publish("2" * 40)
+    monkeypatch.setattr(Vlm, "encode_photos", lambda *arguments: pytest.fail("it encodes again"))
+    run = trained(tmp_path / "run", *settings, "trainer.max_steps=2")
+    assert evaluate_run(run.path) == run
+    second = trained(tmp_path / "second", *settings, "trainer.max_steps=1", f"init_from={run.path}")
+    assert second.checkpoint("last")["compvqa"]["blueprint"]["architecture"]["revision"] == "1" * 40
+
+
+@pytest.mark.parametrize("name", ["gqa_blip", "gqa_vlm"])
+def test_a_toy_run_on_the_first_stand_in_is_evaluated_on_it(name, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("compvqa.lightning_modules.backbones.hub.backbone.revision_of", lambda settings: "random-1")
+        run = trained(tmp_path, name, "trainer.max_steps=1", "data.evaluate=[val]", "data.whole_texts=false")
+    assert "cannot be written" in " ".join(run.metrics()["val"]["notes"])
+    assert evaluate_run(run.path) == run
