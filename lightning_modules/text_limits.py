@@ -14,14 +14,16 @@ import numpy as np
 import pyarrow.compute as pc
 
 from compvqa.datamodules import Tokeniser
+from compvqa.evaluation.metrics.free_text import short_answer
 from compvqa.lightning_modules.backbone import Backbone
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import notice, progress
+from compvqa.sources.questions.same_answer import answer_key
 
 # In percent of a split. The recipes cut at most a tenth of GQA, and under a thousandth of VQA's answers is odd.
-_MOST_CUT, _MOST_CONFUSED, _MOST_LOST = 20, 5, 1
+_MOST_CUT, _MOST_CONFUSED, _MOST_SHORTENED, _MOST_LOST = 20, 5, 5, 1
 _LONGEST_PUBLISHED = 250  # characters; the benchmarks' questions have up to about 30 words
 _LONGEST_ANSWER = 512  # tokens
 _SAMPLE = 5000  # rows
@@ -187,6 +189,16 @@ def fit_to_answers(model: Writer, corpus: Corpus, splits: Sequence[str]) -> None
         model.limit_answers(needed)
 
 
+def wants_whole_replies(corpus: Corpus) -> bool:
+    """Whether the true answers are such as `short_answer` would cut: "Yes, it is red", or several sentences."""
+    if _follows_a_recipe(corpus.settings):
+        return False
+    splits = [corpus.settings.train] if corpus.settings.train in corpus.tables else corpus.tables
+    counts = sum((_true_answers(corpus, split) for split in splits), Counter[str]())
+    cut = (answer for answer in counts if answer_key(short_answer(answer)) != answer_key(answer))
+    return _share(cut, counts) > _MOST_SHORTENED
+
+
 def notes_on_lost_answers(model: object, corpus: Corpus) -> list[str]:
     """For the results: the true answers that the model could not have given."""
     if not isinstance(model, Writer):
@@ -206,8 +218,8 @@ def notes_on_lost_answers(model: object, corpus: Corpus) -> list[str]:
     return notes
 
 
-def _answer_counts(model: Writer, corpus: Corpus, split: str) -> Counter[str]:
-    """The split's answers that the model is meant to give. Those that a hold-out hides are not read."""
+def _true_answers(corpus: Corpus, split: str) -> Counter[str]:
+    """Those that a hold-out hides are not read."""
     data = corpus.settings
     # In the benchmarks, nine in ten distinct answers are one annotator's slips and stories.
     is_main_only = _follows_a_recipe(data)
@@ -215,7 +227,12 @@ def _answer_counts(model: Writer, corpus: Corpus, split: str) -> Counter[str]:
     if corpus.holdout and split == data.train:
         column = column.take(corpus.labelled_rows)
     found = pc.value_counts((column if is_main_only else pc.list_flatten(column)).drop_null()).to_pylist()
-    counts = Counter({each["values"]: each["counts"] for each in found})
+    return Counter({each["values"]: each["counts"] for each in found})
+
+
+def _answer_counts(model: Writer, corpus: Corpus, split: str) -> Counter[str]:
+    """The split's answers that the model is meant to give."""
+    counts = _true_answers(corpus, split)
     if not isinstance(model, Backbone) or model.is_open_ended:
         return counts
     places, listed = corpus.answer_places(), Counter[str]()

@@ -4,7 +4,7 @@ from compvqa.config import Experiment
 from compvqa.datamodules.loading import shuffled
 from compvqa.evaluation.metrics.free_text import RULE, short_answer
 from compvqa.lightning_modules import ZeroShotModel
-from compvqa.lightning_modules.text_limits import notes_on_lost_answers
+from compvqa.lightning_modules.text_limits import notes_on_lost_answers, wants_whole_replies
 from compvqa.preparation import mining_device
 from compvqa.run.answering import Outputs
 from compvqa.sources.corpus import Corpus
@@ -21,6 +21,7 @@ def zero_shot_outputs(experiment: Experiment, corpus: Corpus) -> tuple[Outputs, 
         assert isinstance(store, PixelStore)
         rows = shuffled(rows) if experiment.config.data.shuffle_images else rows
         replies[split] = model.replies(list(table.stream("text")), list(map(store.path, rows[table.image_numbers])))
-    answers = {split: list(map(short_answer, texts)) for split, texts in replies.items()}
-    facts = {"features": "photos", "normalisation": RULE, **model.facts()}
+    shorten, rule = (str.strip, "none") if wants_whole_replies(corpus) else (short_answer, RULE)
+    answers = {split: list(map(shorten, texts)) for split, texts in replies.items()}
+    facts = {"features": "photos", "normalisation": rule, **model.facts()}
     return Outputs(answers, raw_answers=replies, notes=model.caveats() + notes_on_lost_answers(model, corpus)), facts

@@ -15,6 +15,7 @@ from compvqa.config import load_experiment
 from compvqa.datamodules import Loader, TableDataModule, Tokeniser
 from compvqa.evaluating import evaluate_initial_weights, evaluate_run
 from compvqa.lightning_modules import VqaModule
+from compvqa.lightning_modules.backbones.hub.vlm import Vlm
 from compvqa.lightning_modules.text_limits import tokeniser_for
 from compvqa.preparation import checked_corpus, initial_backbone
 from compvqa.sources.errors import UserError
@@ -175,3 +176,13 @@ def test_questions_that_differ_only_in_unknown_words_are_refused(cards, models):
     write_splits(questions=("卡片什么颜色", "卡片什么形状", "卡片什么质料"))
     with pytest.raises(UserError, match=r"cannot read \d+% of the questions of train"):
         train(on_cards("blip", f"backbone.model={models['blip']}"))
+
+
+@pytest.mark.parametrize("part", ["vlm", "zero_shot"])
+@pytest.mark.parametrize("truth", ["Yes, it is red. All of it.", "yes"])
+def test_a_reply_is_shortened_only_where_the_true_answers_are_short(cards, models, monkeypatch, part, truth):
+    write_splits(answers=[truth] * 3)
+    reply = "Yes, it is red. All of it."
+    monkeypatch.setattr(Vlm, "replies", lambda self, fused: [self.answer_tokens(reply)] * len(fused.summary))
+    monkeypatch.setenv("COMPVQA_CACHE", str(cards / "cache"))  # it keeps a zero-shot model's replies
+    assert accuracy(evaluate_initial_weights(on_cards(part, f"backbone.model={models['llava']}"))) == 100

@@ -20,7 +20,7 @@ from compvqa.lightning_modules.backbone import Backbone, Blueprint, Fused
 from compvqa.lightning_modules.backbones.hub.loading import revision_of
 from compvqa.lightning_modules.backbones.hub.lora import Factors, PhotoAdapter, add_lora, write_adapter
 from compvqa.lightning_modules.backbones.hub.settings import HubSettings
-from compvqa.lightning_modules.text_limits import Writer
+from compvqa.lightning_modules.text_limits import Writer, wants_whole_replies
 from compvqa.sources.cache import digest
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
@@ -29,7 +29,8 @@ from compvqa.sources.vision.encoded import Encode, PhotoEncoder, packed_photo, u
 
 _RANK = 8  # peft's default
 _SIGNATURE_LENGTH = 512
-_UPCAST = "trains_in_float32"  # in the blueprint of a full fine-tuning from half-precision weights
+# Keys that a blueprint has where they apply: to a full fine-tuning from half precision, and to long-form answers.
+_UPCAST, _WHOLE_REPLIES = "trains_in_float32", "whole_replies"
 Encoded = list[tuple[Tensor, np.ndarray]]  # each photo's features [R, width] and boxes [R, 4]
 
 
@@ -87,6 +88,8 @@ class HubBackbone(Backbone, Writer):
         architecture: dict[str, Any] = {"revision": revision_of(settings)}
         if corpus and corpus.settings.train in corpus.tables and settings.lora is None and settings.dtype != "float32":
             architecture[_UPCAST] = True
+        if corpus and wants_whole_replies(corpus):
+            architecture[_WHOLE_REPLIES] = True
         return Blueprint(answers=answers, feature_width=0, tokeniser="", architecture=architecture)
 
     @classmethod
@@ -192,7 +195,8 @@ class HubBackbone(Backbone, Writer):
 
     @torch.no_grad()
     def answer(self, fused: Fused) -> list[str]:
-        return [self._listed.get(tuple(ids)) or short_answer(self.text_of(ids)) for ids in self.replies(fused)]
+        shorten = str.strip if self.blueprint.architecture.get(_WHOLE_REPLIES) else short_answer
+        return [self._listed.get(tuple(ids)) or shorten(self.text_of(ids)) for ids in self.replies(fused)]
 
     def text_of(self, ids: Sequence[int]) -> str:
         return self.processor.tokenizer.decode(ids, skip_special_tokens=True)
