@@ -96,7 +96,8 @@ class Experiment:
     def _every_setting(self) -> dict[str, Any]:
         """The config holds its plug-ins' blocks as plain values, which have lost those defaults."""
         values = every_setting(self.config)
-        values["backbone"] = every_setting(self.backbone_settings)
+        # Not `backbone_settings`, which in a resumed run also name the commit that it recorded.
+        values["backbone"] = every_setting(self.backbone_class.settings_type.model_validate(self.config.backbone))
         values["regularisers"] |= {each.name: every_setting(each.settings) for each in self.regularisers}
         values["mining"] |= {name: every_setting(step.settings) for name, step in self.mining.items()}
         return values
