@@ -107,7 +107,8 @@ def tokeniser_for(backbone: Backbone, texts: Sequence[str], data: CorpusSettings
 
 
 def _follows_a_recipe(data: CorpusSettings) -> bool:
-    return data.whole_texts is None and data.data_set.style is not None
+    """Recipes are for published data sets, and those have archives to download."""
+    return data.whole_texts is None and bool(data.data_set.archives)
 
 
 def _checked_splits(data: CorpusSettings, splits: Sequence[str]) -> list[str]:

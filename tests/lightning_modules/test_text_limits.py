@@ -10,7 +10,7 @@ import torch
 from lightning import Callback, Trainer
 
 import small_models as families
-from cards import COLOURS, FEATURES, NUMBERS, accuracy, experiment, fit, notes, write_table
+from cards import COLOURS, FEATURES, NUMBERS, accuracy, experiment, fit, notes, rows_of, write_table
 from compvqa.config import load_experiment
 from compvqa.datamodules import Loader, TableDataModule, Tokeniser
 from compvqa.evaluating import evaluate_initial_weights, evaluate_run
@@ -77,6 +77,12 @@ def test_long_questions_are_read_whole_also_after_a_resume(cards):
     assert (accuracy(run), run.metrics()["val"]["cut_questions"]) == (100, 0)
     assert run.checkpoint("last")["compvqa"]["backbone"]["max_tokens"] == 16
     assert evaluate_run(run.path) == run
+
+
+def test_one_long_question_in_a_table_is_not_cut(cards):
+    write_table("train.csv", [*rows_of(range(12)), *rows_of([0], "the " * 15 + "dog")])
+    chosen = experiment(FEATURES)
+    assert initial_backbone(chosen, checked_corpus(chosen)).tokeniser.max_tokens == 16
 
 
 def test_an_evaluation_reads_longer_questions_than_training_had(cards):
