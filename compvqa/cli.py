@@ -72,6 +72,8 @@ def _list(options: Namespace) -> None:
 
 
 def _config(options: Namespace) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the output is a YAML file, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8")
     print(_experiment(options).to_yaml(), end="")
 
 

@@ -37,6 +37,17 @@ def find_experiment(name: str) -> Path:
 
 def compose(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Later wins: the file's parts, its own preset, its body, the command line's cluster and preset, the overrides."""
+    try:
+        resolved: Any = OmegaConf.to_container(_merged(path, overrides), resolve=True, throw_on_missing=True)
+    except InterpolationResolutionError as error:
+        remedy = "${key} stands for another setting. To keep it as text, write \\${."
+        raise UserError(f"{error.full_key}: {first_line(error)}. {remedy}") from error
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}") from error
+    return {"name": path.stem, **resolved}
+
+
+def _merged(path: Path, overrides: Sequence[str]) -> DictConfig:
     clusters = [word for word in overrides if word.startswith("cluster=") and word[8:9] != "{" and word[8:] != "null"]
     changes = parse_overrides([word for word in overrides if word not in clusters])
     config = _compose_file(path, ())
@@ -48,14 +59,7 @@ def compose(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         raise UserError(f"{path} is built on preset={config.preset}, which an override cannot undo.")
     config = _merge(config, changes, "The overrides")
     config.pop("presets", None)
-    try:
-        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    except InterpolationResolutionError as error:
-        remedy = "${key} stands for another setting. To keep it as text, write \\${."
-        raise UserError(f"{error.full_key}: {first_line(error)}. {remedy}") from error
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {first_line(error)}") from error
-    return {"name": path.stem, **resolved}
+    return config
 
 
 def compose_values(parts: Sequence[str], preset: str | None, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +142,13 @@ def _with_preset(config: DictConfig, name: Any) -> DictConfig:
     if "preset" in body:
         config = _with_preset(config, body.pop("preset"))
     config = _merge(config, body, presets[name])
-    return _merge(config, (config.get("presets") or {}).get(name) or {}, f"presets.{name}")
+    return _merge(config, share_of_preset(config, name), f"presets.{name}")
+
+
+def share_of_preset(config: DictConfig, name: str) -> Any:
+    if not isinstance(shares := config.get("presets") or {}, Mapping):
+        raise UserError(f"presets holds settings under each preset's name, so it cannot be {shares!r}.")
+    return shares.get(name) or {}
 
 
 def _merge(base: DictConfig, changes: Any, source: object) -> DictConfig:

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from compvqa.config import Experiment, load_experiment
-from compvqa.configuration.compose import parse_overrides, shipped
+from compvqa.configuration.compose import parse_overrides, share_of_preset, shipped
 from compvqa.configuration.keys import SWEEP_FORMAT_VERSION, essential, flatten
 from compvqa.configuration.yaml_text import escaped, read_yaml, unescaped
 from compvqa.sources.cache import digest
@@ -91,7 +91,8 @@ def load_sweep(name: str, overrides: Sequence[str] = ()) -> Sweep:
     shared = [word for word in overrides if word not in own]
     preset = parse_overrides([word for word in shared if word.startswith("preset=")]).get("preset")
     body = read_yaml(path, literal=True)  # its overrides are resolved in each run's experiment
-    for_preset = (body.pop("presets", None) or {}).get(preset or "", {})
+    for_preset = share_of_preset(body, preset or "")
+    body.pop("presets", None)
     values = unescaped(OmegaConf.merge(body, for_preset, parse_overrides(own, literal=True)))
     settings = validated(SweepSettings, values)
     for key, remedy in (("seed", "seeds=[...]"), *[("data.holdout", "holdouts=[...]")] * bool(settings.holdouts)):

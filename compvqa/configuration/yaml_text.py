@@ -18,6 +18,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from compvqa.sources.errors import UserError, first_line
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 10_000
+MAX_REFERRING = 20_000  # characters in the texts that hold `${`, which OmegaConf parses slowly
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # as OmegaConf chooses
 # YAML 1.1 reads 010 as 8, and 12:30 as 750.
 _OTHER_BASE = re.compile(r"[-+]?(0[0-9_]+|[0-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?)")
@@ -27,18 +28,16 @@ def read_yaml(path: Path, literal: bool = False) -> DictConfig:
     """With `literal`, nothing in it is a reference, and all of its text is `escaped`."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            text = file.read(MAX_BYTES + 1)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     try:
-        text = checked(content, str(path), literal)
+        text = checked(text, str(path), literal)
         values = OmegaConf.load(io.BytesIO(text), max_yaml_expanded_nodes=MAX_VALUES)  # type: ignore[arg-type]
     except yaml.reader.ReaderError as error:
         raise UserError(f"{path} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        problem = " ".join(filter(None, [error.context, str(error.problem).partition(". See ")[0]]))
-        raise UserError(f"{path}{line} is not valid YAML: {problem}.") from error
+        raise UserError(f"{path} is not valid YAML: {_describe(error, text)}") from error
     except RecursionError as error:  # through a chain of aliases
         raise UserError(f"{path} nests more than {MAX_DEPTH} levels deep.") from error
     except (OmegaConfBaseException, OSError, ValueError) as error:
@@ -48,13 +47,24 @@ def read_yaml(path: Path, literal: bool = False) -> DictConfig:
     return values
 
 
+def _describe(error: yaml.MarkedYAMLError, text: bytes) -> str:
+    """The line is quoted so that a tab or a no-break space shows."""
+    problem = " ".join(filter(None, [error.context, str(error.problem).partition(". See ")[0]]))
+    mark = error.context_mark if isinstance(error, yaml.scanner.ScannerError) else error.problem_mark
+    lines = text.decode(errors="replace").splitlines()
+    if mark is None or mark.line >= len(lines):
+        return f"{problem}."
+    return f"{problem}. Line {mark.line + 1} is {lines[mark.line]!r:.200}."
+
+
 def checked(content: bytes, source: str, literal: bool = False) -> bytes:
     """The YAML, quoted and escaped where OmegaConf would misread it. It is parsed as a stream, which never recurses."""
     if len(content) > MAX_BYTES:
         raise UserError(f"{source} is larger than {MAX_BYTES >> 20} MiB, the limit for YAML.")
     events: list[Any] = []
     open_blocks: list[Iterator[bool]] = [repeat(False)]  # each tells of its members in turn whether it is a key
-    values, is_changed, protect = 0, False, escaped if literal else escaped_unless_valid
+    keys: dict[int, str] = {}  # the latest at each depth
+    values, referring, is_changed, protect = 0, 0, False, escaped if literal else escaped_unless_valid
     for event in yaml.parse(content, _PARSER):
         is_key = False
         if isinstance(event, yaml.NodeEvent):
@@ -68,8 +78,17 @@ def checked(content: bytes, source: str, literal: bool = False) -> bytes:
         if values > MAX_VALUES:
             raise UserError(f"{source} holds more than {MAX_VALUES:,} keys and values, the limit for YAML.")
         if isinstance(event, yaml.ScalarEvent):
+            if "${" in event.value and (referring := referring + len(event.value)) > MAX_REFERRING:
+                raise UserError(f"{source} has more than {MAX_REFERRING:,} characters in texts that hold ${{.")
+            depth, is_plain = len(open_blocks) - 1, event.implicit[0]
+            if is_key:
+                keys[depth] = event.value
+            elif is_plain and not event.value and keys.get(depth - 1) == "regularisers":
+                raise UserError(
+                    f"{source}: regularisers.{keys.get(depth)} is empty. Write {{}} to have it, or null to remove it."
+                )
             text = event.value if is_key else protect(event.value)
-            if text != event.value or (event.implicit[0] and _OTHER_BASE.fullmatch(text)):
+            if text != event.value or (is_plain and _OTHER_BASE.fullmatch(text)):
                 event, is_changed = yaml.ScalarEvent(event.anchor, None, (False, True), text), True
         events.append(event)
     return yaml.emit(events, width=MAX_BYTES).encode() if is_changed else content

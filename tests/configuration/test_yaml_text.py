@@ -1,5 +1,6 @@
 """YAML as people write it, within limits, and stored so that it reads back as it was."""
 
+import io
 import json
 import re
 
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from compvqa.cli import main
 from compvqa.config import load_experiment
 from compvqa.configuration.keys import flatten
 from compvqa.configuration.sweep import load_sweep
@@ -37,8 +39,13 @@ def loaded(tmp_path, text, encoding="utf-8"):
         ("name: " + "x" * (1 << 20), "larger than 1 MiB"),
         ("a: [" + "1," * 10_000 + "]", "more than 10,000"),
         ("a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "limit of 10000"),
+        ("name: " + "${seed}" * 3000, "more than 20,000 characters"),
+        ("preset: ${nothing}", "preset: .*'nothing' not found"),
         ("cluster: {setup: ['echo ${HOME}']}", r"cluster.setup.*To keep it as text, write \\\$\{"),
-        ("seed: 1\nseed: 2", "line 3, .*duplicate key seed"),
+        ("seed: 1\nseed: 2", "duplicate key seed. Line 3 is 'seed: 2'"),
+        ("data:\n\troot: x", r"Line 3 is '\\troot: x'"),
+        ("name:\xa0x\nseed: 1", r"Line 2 is 'name:\\xa0x'"),
+        ("regularisers:\n  sups:\n    # k_q: 3", "regularisers.sups is empty"),
         ("seed: '1.5'", "seed is 1.5, but should be a valid integer"),
         ("cluster: {hours: 12:30}", "cluster.hours is '12:30'"),
     ],
@@ -75,6 +82,13 @@ def test_unicode_is_read_and_another_encoding_is_named(tmp_path):
     assert loaded(tmp_path, "name: café", "utf-16").name == "café"
     with pytest.raises(UserError, match="Save it as UTF-8"):
         loaded(tmp_path, "name: café", "cp1252")
+
+
+def test_the_printed_config_is_utf8_in_any_locale(monkeypatch):
+    output = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", output)
+    assert main(["config", "gqa_lxmert", "name=café"]) == 0
+    assert yaml.safe_load(output.buffer.getvalue())["name"] == "café"
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
