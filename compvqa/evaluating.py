@@ -27,7 +27,7 @@ from compvqa.preparation import (
 from compvqa.run.answering import EvaluationProgress, Outputs, run_model
 from compvqa.run.evaluation import Evaluation
 from compvqa.run.folder import RunFolder
-from compvqa.run.folder.inputs import FILE, added_or_gone, changed_inputs
+from compvqa.run.folder.inputs import FILE, added_or_gone, changed_inputs, recorded_choices
 from compvqa.run.history import History
 from compvqa.run.image_input import on_the_model_of
 from compvqa.run.notes import notes_on_initial_weights
@@ -35,6 +35,7 @@ from compvqa.run.restoring import checkpoint_facts, restored_backbone
 from compvqa.run.results import FACTS_OF_TRAINING, mined_concepts
 from compvqa.run.zero_shot import zero_shot_outputs
 from compvqa.sources.corpus import Corpus, open_corpus
+from compvqa.sources.corpus.images import check_new_tables
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import launcher_rank, notice
 
@@ -63,9 +64,15 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
     checkpoint, manifest = run.checkpoint(name), run.manifest()
     backbone, experiment = restored_backbone(checkpoint), on_the_model_of(experiment, checkpoint[SECTION])
     corpus = open_corpus(
-        experiment.config.data, training=False, answers=backbone.blueprint.answers, extract=photo_extractor(experiment)
+        experiment.config.data,
+        training=False,
+        answers=backbone.blueprint.answers,
+        extract=photo_extractor(experiment),
+        choices=recorded_choices(manifest),
     )
     check_features(checkpoint[SECTION]["features"], corpus, path)
+    if not any(key.startswith("data.features.files") for key in changed):
+        check_new_tables(corpus, trained.config.data)
     history = History.of_checkpoint(checkpoint[SECTION], trained, manifest)
     history = history if name == "best" else history.without_selection()
     history.check(corpus)

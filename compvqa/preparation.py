@@ -25,7 +25,7 @@ from compvqa.lightning_modules.vqa_module import torch_seed
 from compvqa.mining import Mine, MiningStep
 from compvqa.mining.encoders.feature_extraction import PendingStore
 from compvqa.run.folder import RunFolder
-from compvqa.run.folder.inputs import FILE, SCORING
+from compvqa.run.folder.inputs import FILE, SCORING, recorded_choices
 from compvqa.run.history import History
 from compvqa.run.image_input import backbone_files, backbone_pipelines, image_input, on_the_model_of
 from compvqa.run.notes import skipped_rows
@@ -40,6 +40,7 @@ from compvqa.sources.io.packed_texts import Texts
 from compvqa.sources.language.spacy_models import vectors_fingerprint
 from compvqa.sources.progress import notice
 from compvqa.sources.questions.answers import read_answer_list
+from compvqa.sources.vision.deep_photos import trained_range
 from compvqa.sources.vision.staging import staged
 from compvqa.sources.vision.store import Extract
 
@@ -134,9 +135,15 @@ def photo_extractor(experiment: Experiment) -> Extract | None:
     return image_input(experiment).extractor()
 
 
-def checked_corpus(experiment: Experiment, answers: list[str] | None = None) -> Corpus:
-    """Convert the data, and check it against all that will use it. `answers` are those of a model that exists."""
-    return _checked(experiment, photo_extractor(experiment), answers)
+def checked_corpus(
+    experiment: Experiment, answers: list[str] | None = None, features: Mapping[str, Any] | None = None
+) -> Corpus:
+    """Convert the data, and check it against all that will use it.
+
+    Args:
+        answers, features: the answer list of a model that exists, and the identity of its features.
+    """
+    return _checked(experiment, _opened(experiment, photo_extractor(experiment), answers, features))
 
 
 def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
@@ -145,7 +152,7 @@ def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
     Returns:
         The fingerprints that are known by then, and the run's length in steps.
     """
-    corpus = _checked(experiment, image_input(experiment).extractor(dry=True))
+    corpus = _checked(experiment, _opened(experiment, image_input(experiment).extractor(dry=True)))
     check_model(experiment, corpus)
     known = corpus.fingerprints() | other_inputs(experiment, corpus)
     if isinstance(corpus.store, PendingStore):
@@ -153,17 +160,33 @@ def check_without_device(experiment: Experiment) -> tuple[dict[str, Any], int]:
     return known, run_length(experiment, corpus) if experiment.config.trainer.trains else 0
 
 
-def finished_corpus(experiment: Experiment, answers: list[str] | None = None) -> Corpus:
+def finished_corpus(
+    experiment: Experiment, answers: list[str] | None = None, features: Mapping[str, Any] | None = None
+) -> Corpus:
     """As `checked_corpus`, without the dry run of the scoring, which a finished run has already passed."""
-    return _opened(experiment, photo_extractor(experiment), answers)
+    return _opened(experiment, photo_extractor(experiment), answers, features)
 
 
-def _opened(experiment: Experiment, extract: Extract | None, answers: list[str] | None = None) -> Corpus:
+def _kept_choices(experiment: Experiment, features: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """Those of a run that resumes, or of the weights that are scored."""
+    config, run = experiment.config, RunFolder(experiment.run_dir())
+    if features is None and config.trainer.trains:
+        return recorded_choices(run.manifest()) if run.has_checkpoint else {}
+    if features is None and config.init_from:
+        features = open_saved(config.init_from, "init_from").section["features"]
+    return {} if features is None else {"grey_range": trained_range(features)}
+
+
+def _opened(
+    experiment: Experiment,
+    extract: Extract | None,
+    answers: list[str] | None = None,
+    features: Mapping[str, Any] | None = None,
+) -> Corpus:
     if answers is None and not (experiment.config.trainer.trains or experiment.has_answer_list):
         answers = []  # so that no training split is needed
-    corpus = open_corpus(
-        experiment.config.data, training=experiment.config.trainer.trains, answers=answers, extract=extract
-    )
+    config, choices = experiment.config, _kept_choices(experiment, features)
+    corpus = open_corpus(config.data, training=config.trainer.trains, answers=answers, extract=extract, choices=choices)
     if pretrained := experiment.backbone_settings.pretrained:
         expected = {"extractor": pretrained.extractor, "colour_order": pretrained.colour_order}
         check_features(expected, corpus, pretrained.weights)
@@ -172,8 +195,7 @@ def _opened(experiment: Experiment, extract: Extract | None, answers: list[str] 
     return corpus
 
 
-def _checked(experiment: Experiment, extract: Extract | None, answers: list[str] | None = None) -> Corpus:
-    corpus = _opened(experiment, extract, answers)
+def _checked(experiment: Experiment, corpus: Corpus) -> Corpus:
     for split, table in corpus.tables.items():
         if understood := corpus.settings.data_set.describe(split, table):
             notice(understood)
@@ -211,7 +233,7 @@ def mined_by(steps: Mapping[str, MiningStep], corpus: Corpus, device: str) -> di
 def check_features(expected: Mapping[str, Any], corpus: Corpus, owner: object) -> None:
     """Weights on another extractor's features run without complaint, and lose half their accuracy."""
     for name, value in expected.items():
-        if value is not None and value != corpus.store.identity[name]:
+        if name != "grey_range" and value is not None and value != corpus.store.identity[name]:
             raise UserError(
                 f"{owner} was trained on features whose {name} is '{value}', but that of the features in "
                 f"{corpus.root} is '{corpus.store.identity[name]}'. Use the right features. If these are the right "

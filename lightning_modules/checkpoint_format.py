@@ -14,7 +14,7 @@ from compvqa.sources.cache import check_format, digest
 from compvqa.sources.cache.checksums import is_intact_zip
 from compvqa.sources.errors import Damaged, UserError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SECTION = "compvqa"
 PREVIOUS = "previous.ckpt"  # what last.ckpt was before it was written again
 

@@ -50,7 +50,8 @@ def our_loss(module: VqaModule, batch: Batch) -> Tensor:
 
 def base_steps(compiled: bool, *overrides: str) -> Results:
     module, own = full_size(*overrides), samples(ROWS, ANSWERS, VQA)
-    plain, places, masked = copy.deepcopy(module), torch.randint(3, (2, ROWS)), own.questions
+    plain = copy.deepcopy(module).to(DEVICE)  # the move joins a copied LSTM's weights again, as cuDNN needs
+    places, masked = torch.randint(3, (2, ROWS)), own.questions
     drawn = {
         "grounding": GroundingBatch(tokens(4 * ROWS, VQA), regions(4 * ROWS, True), *places),
         "skill": samples(4 * ROWS, 1, VQA),

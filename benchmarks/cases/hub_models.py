@@ -24,7 +24,7 @@ from compvqa.datamodules.vqa_datamodule import PlannedBatches
 from compvqa.evaluation.metrics.free_text import short_answer
 from compvqa.lightning_modules import VqaModule
 from compvqa.preparation import checked_corpus, initial_backbone, mine, plan_training
-from compvqa.sources.vision.photos import load_photo
+from compvqa.sources.vision.decoding import load_photo
 
 PHOTOS, BASELINE_ROWS, BATCH_SIZES, STEP_ROWS, ROUNDS = 4, 8, (1, 4, 8), 16, 3
 

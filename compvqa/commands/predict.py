@@ -16,7 +16,6 @@ from compvqa.sources.io.rows import table_records
 from compvqa.sources.io.rows.cells import cell_text, id_text, inert, is_blank
 from compvqa.sources.io.rows.columns import NoSuchColumn, plain, required_roles
 from compvqa.sources.io.rows.roles import ColumnSettings, named_columns
-from compvqa.sources.vision.photos import Photos, usual_folders
 
 Row = dict[str, Any]
 
@@ -32,11 +31,8 @@ def predict_table(options: Namespace) -> int:
     columns = named_columns(options.columns)
     rows, images, questions = _read(table, columns)
     model = load(options.run, options.overrides, options.device)
-    if model.reads_photos:
-        embedded = embedded_photos(table, columns.names()["image"], keyed_by_id=False)
-        photos = Photos(Path(), "", [*usual_folders(Path()), *filter(None, [embedded])], home=table.parent)
-        images = [photos.find(image) or image for image in images]
-    answers = model.predict(images, questions, options.top, options.batch_size)
+    embedded = embedded_photos(table, columns.names()["image"], keyed_by_id=False) if model.reads_photos else None
+    answers = model.predict(model.images.of_table(images, table, embedded), questions, options.top, options.batch_size)
     for row, answer in zip(rows, answers, strict=True):
         if options.top is None:
             row["prediction"] = answer

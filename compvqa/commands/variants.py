@@ -66,10 +66,10 @@ def _inputs(run: FinishedRun) -> dict[str, Any]:
 
 
 def _other_inputs(first: FinishedRun, second: FinishedRun) -> set[str]:
-    """What is mined follows the hold-out. An input that only one of them has, such as a benchmark, is no difference."""
+    """Mined sets and the answer list follow the hold-out. An input that only one run has is no difference."""
     ours, theirs = _inputs(first), _inputs(second)
     keys = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
-    return {key for key in keys if first.holdout == second.holdout or not key.startswith("mining.")}
+    return {key for key in keys if first.holdout == second.holdout or not key.startswith(("mining.", "answers"))}
 
 
 def _in_the_same_terms(runs: Sequence[FinishedRun]) -> list[FinishedRun]:

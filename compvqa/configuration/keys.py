@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-RUN_FORMAT_VERSION = 1
+RUN_FORMAT_VERSION = 2
 SWEEP_FORMAT_VERSION = 1
 
 # How a run is carried out, as opposed to what it computes. These may change when it resumes.

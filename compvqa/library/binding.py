@@ -69,16 +69,17 @@ class Binding:
             data = {**data, "features": {"dtype": dtype, **data.get("features", {})}}
         return check_experiment({**values, **self._values, **model, "data": data, **others}, regularisers)
 
-    def corpus(self, experiment: Experiment, answers: list[str] | None = None) -> Corpus:
+    def corpus(self, experiment: Experiment, module: VqaModule | None = None) -> Corpus:
         """As the files are now. While they stay the same, it is checked only once for each kind of image input."""
         settings, dtype = experiment.backbone_settings, experiment.config.data.features.dtype
         kind = (encoder.name(), encoder.is_cached, dtype) if (encoder := settings.photo_encoder()) else settings.pixels
         corpus = self._corpora.get(kind)
         if corpus and corpus.settings.train in corpus.tables:  # what was opened for training also serves evaluation
             experiment = _training(experiment)
+        answers, features = (module.backbone.blueprint.answers, module.features) if module else (None, None)
         known = None if experiment.config.trainer.trains else answers
-        if corpus is None or corpus.fingerprints() != finished_corpus(experiment, known).fingerprints():
-            corpus = self._corpora[kind] = checked_corpus(experiment, known)
+        if corpus is None or corpus.fingerprints() != finished_corpus(experiment, known, features).fingerprints():
+            corpus = self._corpora[kind] = checked_corpus(experiment, known, features)
         return corpus if answers in (None, corpus.answers) else replace(corpus, answers=answers or [])
 
     def corpus_without_a_model(self) -> Corpus:
@@ -102,12 +103,13 @@ class Binding:
             raise UserError(f"{type(data).__name__} serves a VqaModule. For a module of your own, see compvqa.losses.")
         self.release()
         experiment, backbone = self._experiment_of(module, trainer, fitting), module.backbone
-        corpus = self.corpus(experiment, backbone.blueprint.answers)
+        corpus = self.corpus(experiment, module)
         check_features(module.features, corpus, "The model")
         fit_to_texts(backbone, corpus)
         self.bound = experiment, corpus
         data.settings, data.tokeniser, data.corpus = experiment.config.data, backbone.tokeniser, on_local_disk(corpus)
         if fitting:
+            module.features = corpus.store.identity  # these may be its first deep photos
             plan_fit(data, module, trainer, experiment, corpus)
             if trainer.limit_train_batches:  # the plan has cut its epochs already, to whole steps
                 self._limit, trainer.limit_train_batches = (trainer, trainer.limit_train_batches), 1.0

@@ -17,6 +17,7 @@ from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import input_fingerprint
 from compvqa.sources.questions.answers import answers_digest
 from compvqa.sources.validation import validated
+from compvqa.sources.vision.deep_photos import trained_range
 
 
 def accept_checkpoint(module: VqaModule, checkpoint: Mapping[str, Any], fitting: bool) -> None:
@@ -56,8 +57,10 @@ def _other_model(module: VqaModule, saved: Mapping[str, Any], fitting: bool) -> 
     yield from _other_settings(backbone, saved["backbone"], root, fitting)
     if saved["answers_digest"] != answers_digest(backbone.blueprint.answers):
         yield "other answers"
-    if saved["features"] != module.features:
+    if any(value != module.features.get(key) for key, value in saved["features"].items() if key != "grey_range"):
         yield "other features"
+    if module.features.get("grey_range") not in (None, trained_range(saved["features"])):
+        yield "another grey range for its deep photos"
     if _canonical(theirs["tokeniser"]) != _canonical(backbone.blueprint.tokeniser):
         yield "another tokeniser or vocabulary"
     ours = backbone.blueprint.architecture

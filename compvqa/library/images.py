@@ -3,10 +3,9 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -15,16 +14,43 @@ from compvqa.datamodules import DataSettings
 from compvqa.library.saved import Saved
 from compvqa.lightning_modules import Backbone
 from compvqa.mining.encoders.feature_extraction import FROM_PHOTOS, extractor_name, load_extractor
-from compvqa.sources.corpus.inputs import find_photos, find_questions
+from compvqa.sources.corpus.images import photos_by_table
+from compvqa.sources.corpus.known_features import KnownFeatures
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import progress
 from compvqa.sources.validation import validated
+from compvqa.sources.vision.decoding import (
+    FACTS,
+    PER_PHOTO,
+    GreyRange,
+    facts_in,
+    facts_of,
+    in_rgb,
+    is_same_photo,
+    load_photo,
+)
+from compvqa.sources.vision.deep_photos import check_in_range, shared_range, trained_range
 from compvqa.sources.vision.features import FeatureSettings, find_feature_files, open_feature_store
-from compvqa.sources.vision.photos import in_rgb, load_photo, other_names
+from compvqa.sources.vision.photos import Photos, other_names, usual_folders
 from compvqa.sources.vision.store import VisualStore
 
-Picture = Path | Image.Image
-Found = Picture | tuple[VisualStore, int]
+
+class Photo(NamedTuple):
+    source: Path | Image.Image
+    grey_range: GreyRange
+
+    def in_rgb(self) -> Image.Image:
+        if isinstance(self.source, Path):
+            return load_photo(self.source, self.grey_range)
+        return in_rgb(self.source, self.grey_range)
+
+
+class Stored(NamedTuple):
+    store: VisualStore
+    row: int
+
+
+Found = Photo | Stored
 FeaturesAndBoxes = tuple[np.ndarray, np.ndarray]
 
 
@@ -59,28 +85,46 @@ class ImageReader:
 
     def find_all(self, images: Sequence[Any]) -> list[Found]:
         """Every image is found and every photo decoded first, so that a bad one does not end the work halfway."""
-        found = [self._find(image) for image in progress(images, "finding images", unit=" images")]
+        found: list[Any] = [self._find(image) for image in progress(images, "finding images", unit=" images")]
         if missing := [str(image) for image, each in zip(images, found, strict=True) if each is None]:
             raise UserError(
                 f"Cannot find {len(missing)} of the {len(images)} images ({some_of(missing)}). {self._remedy()}"
             )
-        files = [each for each in found if isinstance(each, Path)]
-        with ThreadPoolExecutor() as pool:
-            faults = list(filter(None, progress(pool.map(_fault_of, files), "checking photos", total=len(files))))
-        if faults:
-            raise UserError(
-                "\n".join(faults[:10] + [f"{len(faults)} photos cannot be read in all."] * (len(faults) > 10))
-            )
-        return [each for each in found if each is not None]
+        if self.reads_photos:
+            return list(self._checked_photos(found))
+        self._check_stored(found)
+        return found
+
+    def of_table(self, cells: Sequence[str], table: Path, embedded: Path | None) -> Sequence[str | Path]:
+        """What the cells of a table stand for. They are looked for as those of an evaluated table are.
+
+        Args:
+            embedded: the folder of the pictures that the table holds.
+        """
+        root = self.data.data_set.root if self.data else Path()
+        folders = [Path(), *usual_folders(Path()), *filter(None, [embedded])]
+        if self.data:
+            folders += self._photos[-1].folders
+        photos, distinct = Photos(root, self._remedy(), folders, home=table.parent), list(dict.fromkeys(cells))
+        if self.reads_photos:
+            paths = dict(zip(distinct, photos.paths(distinct, f"the questions of {table}"), strict=True))
+            return [paths[cell] for cell in cells]
+        for cell, path in zip(distinct, photos.find_all(distinct), strict=True):
+            if path:
+                self._check_not_new(path, is_named_by_id=not Path(cell).suffix)
+        return cells
+
+    def photo_of(self, image: Found) -> Photo | None:
+        """For a stored image, its photo in the data root, if that has one."""
+        if isinstance(image, Photo):
+            return image
+        found = (photos.find(str(image.store.image_ids[image.row])) for photos in self._photos)
+        return next((Photo(path, PER_PHOTO) for path in found if path), None)
 
     def regions(self, images: Sequence[Found]) -> list[FeaturesAndBoxes]:
         if not self.reads_photos:
-            return [each[0].regions(each[1]) for each in images if isinstance(each, tuple)]
-        photos = [
-            load_photo(each) if isinstance(each, Path) else in_rgb(each)
-            for each in images
-            if not isinstance(each, tuple)
-        ]
+            return [each.store.regions(each.row) for each in images if isinstance(each, Stored)]
+        photos = [each.in_rgb() for each in images if isinstance(each, Photo)]
         if self._pixels:
             return list(map(self._pixels.regions, photos))
         return [as_stored(each, self.features.dtype) for each in (self._own or self._extract)(photos)]
@@ -94,7 +138,7 @@ class ImageReader:
             )
         return load_extractor(self.features.from_photos, self._device)
 
-    def _find(self, image: Any) -> Found | None:
+    def _find(self, image: Any) -> Path | Image.Image | Stored | None:
         path = None if isinstance(image, Image.Image) else Path(str(image)).expanduser()
         if self.reads_photos:
             if path is None or path.is_file():
@@ -103,31 +147,51 @@ class ImageReader:
             if len(fitting) > 1:
                 raise UserError(f"The image '{image}' fits {some_of(sorted(fitting))}. Give the photo's path.")
             return next(iter(fitting), None)
-        # A file elsewhere may share a name with a stored image and show something else.
-        if path is None or (path.is_file() and not any(self._is_stored(path))):
-            raise UserError(
-                f"This model reads precomputed region features ({self.extractor}), so it cannot read a new photo. "
-                "Give the id of an image in its feature files. A model can read any photo if it was trained with "
-                "data.features.source=photos, or on a backbone that takes pixels."
-            )
+        if path is None:
+            raise UserError(self._no_new_photo("a new photo"))
+        if path.is_file():
+            self._check_not_new(path, is_named_by_id=False)
         names = np.array([str(image), *other_names(str(image))])
         stores = filter(None, map(self._store, (False, True)))
-        return next(((store, int(row)) for store in stores for row in store.rows_of(names) if row >= 0), None)
+        return next((Stored(store, int(row)) for store in stores for row in store.rows_of(names) if row >= 0), None)
 
-    def _is_stored(self, path: Path) -> Iterator[bool]:
-        found = (photos.find(name) for photos in self._photos for name in other_names(path.name))
-        return (each is not None and each.samefile(path) for each in found)
+    def _check_not_new(self, path: Path, is_named_by_id: bool) -> None:
+        """A file may share a name with a stored image and show something else. An id is trusted if nothing can tell."""
+        stored = [found for photos in self._photos if (found := photos.namesake(path))]
+        if not any(is_same_photo(path, each) for each in stored) and (stored or not is_named_by_id):
+            raise UserError(self._no_new_photo(f"a new photo, such as {path}"))
+
+    def _no_new_photo(self, what: str) -> str:
+        return (
+            f"This model reads precomputed region features ({self.extractor}), so it cannot read {what}. "
+            "Give the id of an image in its feature files. A model can read any photo if it was trained with "
+            "data.features.source=photos, or on a backbone that takes pixels."
+        )
+
+    def _checked_photos(self, sources: Sequence[Path | Image.Image]) -> Iterator[Photo]:
+        with ThreadPoolExecutor() as pool:
+            found = list(progress(pool.map(_facts_or_fault, sources), "checking photos", total=len(sources)))
+        if faults := [each for each in found if isinstance(each, str)]:
+            total = [f"{len(faults)} photos cannot be read in all."] if len(faults) > 10 else []
+            raise UserError("\n".join(faults[:10] + total))
+        facts = np.array(found, FACTS)
+        grey_range = trained_range(self._saved.section["features"]) or shared_range(facts) or PER_PHOTO
+        check_in_range(sources, facts, grey_range)
+        return (Photo(source, grey_range) for source in sources)
+
+    def _check_stored(self, images: Sequence[Stored]) -> None:
+        for store in filter(None, self._stores.values()):
+            if self.data and store.has_a_published_name and self._known_features:
+                rows = np.array([each.row for each in images if each.store is store], int)
+                self._known_features.check(self.data, store, rows)
 
     @cached_property
-    def _photos(self) -> list[Any]:
-        """For each of the data's splits, its photos."""
-        if self.data is None:
-            return []
-        tables: list[dict[str, list[Path]]] = []
-        for split in self.data.files:
-            with suppress(UserError):  # the photos may outlive their tables
-                tables.append({split: find_questions(self.data, split).paths})
-        return [find_photos(self.data, self.data.data_set.root, each) for each in [*tables, {}]]
+    def _known_features(self) -> KnownFeatures | None:
+        return self._saved.history().features if "state_dict" in self._saved.checkpoint else None
+
+    @cached_property
+    def _photos(self) -> list[Photos]:
+        return photos_by_table(self.data) if self.data else []
 
     def _store(self, with_training: bool) -> VisualStore | None:
         """The evaluated splits' features are tried first, which may spare converting all the training images."""
@@ -153,9 +217,8 @@ def as_stored(image: FeaturesAndBoxes, dtype: str) -> FeaturesAndBoxes:
     return features if features.dtype == np.uint8 else features.astype(dtype), boxes.astype(np.float32)
 
 
-def _fault_of(path: Path) -> str | None:
+def _facts_or_fault(photo: Path | Image.Image) -> tuple[int, float, float] | str:
     try:
-        load_photo(path)
+        return facts_in(photo) if isinstance(photo, Path) else facts_of(photo)
     except UserError as error:
         return str(error)
-    return None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from PIL import Image
@@ -53,18 +54,19 @@ class Model:
         backbone: the network, in evaluation mode.
         answers: its answer list.
         metrics: its scores and their notes, as in `metrics.json`; empty for a lone checkpoint.
+        images: finds and reads the images that it is asked about.
     """
 
     def __init__(self, saved: Saved, device: str | torch.device, backbone: Backbone | None = None) -> None:
         self._saved, self._device = saved, torch.device(device)
         self.backbone = (backbone or restored_backbone(saved.checkpoint)).to(device).eval()
         self.answers, self.metrics = self.backbone.blueprint.answers, saved.metrics
-        self._images = ImageReader(saved, self.backbone, str(device))
+        self.images = ImageReader(saved, self.backbone, str(device))
 
     @property
     def reads_photos(self) -> bool:
         """Whether it can answer about a new photo. Otherwise it needs the ids of images in its feature files."""
-        return self._images.reads_photos
+        return self.images.reads_photos
 
     def predict(
         self,
@@ -89,7 +91,7 @@ class Model:
         for row, image in enumerate(pictures):
             rows_of[id(image) if isinstance(image, Image.Image) else str(image)].append(row)
         groups = list(rows_of.values())
-        found = self._images.find_all([pictures[rows[0]] for rows in groups])
+        found = self.images.find_all([pictures[rows[0]] for rows in groups])
         self.backbone.look_up_words(texts, self._root())
         answers: dict[int, Any] = {}
         with progress(None, "answering", total=len(texts), unit=" questions") as bar, torch.no_grad():
@@ -105,12 +107,12 @@ class Model:
         """Write the weights, a config and a model card to a new folder, which `compvqa.load` opens anywhere."""
         if "state_dict" not in self._saved.checkpoint:
             raise UserError(f"{self._saved.path} is an experiment, and has no trained weights to export.")
-        return write_export(self._saved, Path(folder).expanduser(), self._images, self._root())
+        return write_export(self._saved, Path(folder).expanduser(), self.images, self._root())
 
     def _answered(
         self, images: Sequence[Found], groups: Sequence[list[int]], texts: Sequence[str], top: int | None, size: int
     ) -> Iterator[dict[int, Any]]:
-        backbone, regions = self.backbone, Regions(*map(torch.from_numpy, padded(self._images.regions(images))))
+        backbone, regions = self.backbone, Regions(*map(torch.from_numpy, padded(self.images.regions(images))))
         pairs = [(place, row) for place, rows in enumerate(groups) for row in rows]
         with self._precision():
             encoded = backbone.encode_image(move_data_to_device(regions, self._device))
@@ -139,12 +141,14 @@ class Model:
         if self._saved.is_export:
             return self._saved.path
         with suppress(UserError):  # the data set's plug-in need not be here
-            if self._images.data and not self._images.data.stand_in:
-                return self._images.data.data_set.root
+            if self.images.data and not self.images.data.stand_in:
+                return self.images.data.data_set.root
         return Path()
 
 
 def _paired(images: Any, questions: Any) -> tuple[list[Any], list[str]]:
+    if isinstance(images, np.generic | np.ndarray | torch.Tensor):  # of ids
+        images = images.tolist()
     one_image, one_question = isinstance(images, str | int | Path | Image.Image), isinstance(questions, str)
     pictures, texts = [images] if one_image else list(images), [questions] if one_question else list(questions)
     pictures, texts = pictures * (len(texts) if one_image else 1), texts * (len(pictures) if one_question else 1)

@@ -19,7 +19,7 @@ from compvqa.sources.cache import check_format, digest
 from compvqa.sources.cache.checksums import first_damaged
 from compvqa.sources.errors import Damaged, UserError
 
-EXPORT_FORMAT_VERSION = 1
+EXPORT_FORMAT_VERSION = 2
 CONFIG, WEIGHTS, HISTORY, EXTRACTOR = "config.json", "model.safetensors", "history.safetensors", "extractor"
 
 
@@ -48,7 +48,7 @@ class Saved:
         return self.checkpoint[SECTION]
 
     def history(self) -> History:
-        if "history" not in self.section and self.run:
+        if self.run and self.section["format_version"] == 1:
             with suppress(UserError):  # its plug-ins may not be here
                 return History.of_checkpoint(self.section, self.run.experiment(), self.run.manifest())
         return History.of_checkpoint(self.section)

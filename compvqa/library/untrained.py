@@ -24,7 +24,7 @@ def open_untrained(name: str | Path, overrides: Sequence[str]) -> tuple[Saved, B
         raise UserError(f"{name} has no published weights of its own. Train it, and name the run's folder.")
     backbone = experiment.backbone_class.without_data(settings)
     if backbone and (encoder := backbone.settings.photo_encoder()):
-        features = {"extractor": encoder.name()}
+        features = {"extractor": encoder.name(), "grey_range": None}
     elif issubclass(experiment.backbone_class, Backbone):  # its answer list and features come from its data
         corpus = checked_corpus(experiment)
         backbone, features = initial_model(experiment, corpus), corpus.store.identity

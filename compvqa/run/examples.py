@@ -17,7 +17,7 @@ from compvqa.run.region_ranking import ground_words
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.errors import UserError
 from compvqa.sources.language.content_words import ConceptSpans
-from compvqa.sources.vision.photos import load_photo
+from compvqa.sources.vision.decoding import load_photo
 
 _SAMPLE_SIZE, _BATCH_SIZE, _THUMBNAIL_SIDE = 96, 32, 224
 

@@ -106,9 +106,8 @@ class Fitting:
         """Write down what is about to run, and keep the logs open."""
         experiment, run, prepared, steps = self._experiment, self._run, self._prepared, self._schedule.validations[-1]
         if launcher_rank() == 0:
-            run.begin(
-                experiment, prepared.fingerprints(), steps=steps, mining=prepared.reports, sources=prepared.sources
-            )
+            facts = {"mining": prepared.reports, "sources": prepared.sources, "choices": prepared.corpus.choices()}
+            run.begin(experiment, prepared.fingerprints(), steps=steps, **facts)
             self.module.origin = {"run": run.manifest()["id"], "history": self.history.saved()}
             self.module.origin["experiment"] = experiment.config.model_dump()
             for logger in self.trainer.loggers:

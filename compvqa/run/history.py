@@ -10,11 +10,12 @@ import torch
 
 from compvqa.config import Experiment
 from compvqa.evaluation.blind import learn_guesses
-from compvqa.run.folder.inputs import changed_inputs
+from compvqa.run.folder.inputs import changed_inputs, recorded_choices
 from compvqa.run.image_input import image_input
 from compvqa.run.notes import skipped_rows
 from compvqa.sources.corpus import Corpus, open_corpus
 from compvqa.sources.corpus.inputs import find_questions, open_table
+from compvqa.sources.corpus.known_features import KnownFeatures
 from compvqa.sources.corpus.leaks import Exposure, Overlap, check_overlap
 from compvqa.sources.errors import UserError
 
@@ -31,6 +32,7 @@ class History:
         notes: what the results must say about it.
         seen: the splits, such as `gqa/val`, that pre-trained weights among their ancestors saw, with those weights.
         holdout: the hold-out whose answers they have never been shown.
+        features: those of the images in their latest data, if they go by a published name.
     """
 
     exposure: Exposure | None = None
@@ -38,6 +40,7 @@ class History:
     notes: Sequence[str] = ()
     seen: Mapping[str, str] = field(default_factory=dict)
     holdout: str | None = None
+    features: KnownFeatures | None = None
 
     @classmethod
     def of(cls, experiment: Experiment, corpus: Corpus) -> "History":
@@ -50,7 +53,7 @@ class History:
         if experiment.config.trainer.trains:
             guesses = learn_guesses(corpus.train, corpus.labelled_rows, data.data_set.answer_key)
             exposure = Exposure.of(corpus, experiment.reported_checkpoint == "best")
-            return cls(exposure, guesses, [*notes, *skipped_rows(corpus)], seen, data.holdout)
+            return cls(exposure, guesses, [*notes, *skipped_rows(corpus)], seen, data.holdout, KnownFeatures.of(corpus))
         with suppress(UserError):  # weights that are not trained here need no training split
             if not (data.holdout or data.set_aside) and (paths := find_questions(data, data.train).paths):
                 table = open_table(data, data.train, paths)
@@ -61,31 +64,37 @@ class History:
     def of_checkpoint(
         cls, saved: Mapping[str, Any], trained: Experiment | None = None, manifest: Mapping[str, Any] | None = None
     ) -> "History":
-        """One of an earlier release has none, so it is worked out from its run's data, if that is still there."""
+        """Format 1 has a part of it, or none. The rest is worked out from its run's data, if that is still there."""
         if "history" in saved:
-            return cls.restored(saved["history"])
+            history = cls.restored(saved["history"])
+            if saved["format_version"] == 1 and trained and manifest:
+                with suppress(UserError):
+                    return history._completed(_training_data(trained, manifest, dry=True), manifest)
+            return history
         if trained and manifest:
-            data = trained.config.data.model_copy(update={"allow_overlap": True})
             with suppress(UserError):
-                corpus = open_corpus(data, training=True, extract=image_input(trained).extractor())
-                if not [
-                    key for key in changed_inputs(corpus.fingerprints(), manifest) if key.endswith(f".{data.train}")
-                ]:
+                corpus = _training_data(trained, manifest, dry=False)
+                changed = changed_inputs(corpus.fingerprints(), manifest)
+                if not any(key.endswith(f".{corpus.settings.train}") for key in changed):
                     return cls.of(trained, corpus)
         pretrained = saved["backbone"].get("pretrained") or {}
         note = "The weights' training data is not at hand, so these questions could not be compared with it."
         return cls(notes=[note], seen=dict.fromkeys(pretrained.get("seen", ()), pretrained.get("weights", "")))
 
+    def _completed(self, corpus: Corpus, manifest: Mapping[str, Any]) -> "History":
+        has_changed = any(key.startswith("features.") for key in changed_inputs(corpus.fingerprints(), manifest))
+        features = None if has_changed else KnownFeatures.of(corpus)
+        return replace(self, exposure=self.exposure and self.exposure.renewed(corpus), features=features)
+
     def after(self, earlier: "History", corpus: Corpus) -> "History":
         """Of weights that started from those with the `earlier` history, and go on with this data."""
+        earlier._check_features(corpus)
         exposure, notes, holdout = self.exposure or earlier.exposure, [*earlier.notes, *self.notes], self.holdout
         if self.exposure and earlier.exposure:
             exposure = self.exposure.after(earlier.exposure)
         if corpus.holdout and earlier.exposure and earlier.holdout != corpus.settings.holdout:
-            held_out = (
-                corpus.question_hashes(corpus.settings.train)[corpus.holdout.train_rows] if self.exposure else None
-            )
-            if held_out is None or np.isin(held_out, earlier.exposure.trained).any():
+            train, rows = corpus.settings.train, corpus.holdout.train_rows
+            if self.exposure is None or corpus.is_among(train, earlier.exposure.trained)[rows].any():
                 notes.append("The initial weights were trained without this hold-out, so `novel` is not novel to them.")
                 holdout = None
         return History(
@@ -94,6 +103,7 @@ class History:
             list(dict.fromkeys(notes)),
             {**earlier.seen, **self.seen},
             holdout,
+            self.features or earlier.features,
         )
 
     def without_selection(self) -> "History":
@@ -102,21 +112,39 @@ class History:
         return replace(self, exposure=Exposure(self.exposure.trained, selected_before=self.exposure.selected_before))
 
     def check(self, corpus: Corpus) -> dict[str, list[Overlap]]:
-        """Run the leak guard on the data's evaluation splits."""
+        """Check that the data's features are of the weights' kind, and run the leak guard on its evaluation splits."""
+        self._check_features(corpus)
         return check_overlap(corpus, self.exposure) if self.exposure else {}
+
+    def _check_features(self, corpus: Corpus) -> None:
+        if self.features:
+            for split, rows in corpus.store_rows.items():
+                self.features.check(corpus.settings, corpus.store_of(split), rows)
 
     def saved(self) -> dict[str, Any]:
         """As plain values and tensors, for a checkpoint."""
-        plain = {"guesses": self.guesses and dict(self.guesses), "notes": list(self.notes), "seen": dict(self.seen)}
-        if self.exposure is None:
-            return {**plain, "holdout": self.holdout}
-        hashes = {name: torch.tensor(getattr(self.exposure, name).view(np.int64)) for name in _HASHES}
-        return {**plain, "holdout": self.holdout, "selected_from": self.exposure.selected_from, **hashes}
+        guesses = self.guesses and dict(self.guesses)
+        plain = {"guesses": guesses, "notes": list(self.notes), "seen": dict(self.seen), "holdout": self.holdout}
+        arrays = {}
+        if self.exposure:
+            plain["selected_from"] = self.exposure.selected_from
+            arrays |= {name: getattr(self.exposure, name) for name in _HASHES}
+        if self.features:
+            arrays |= {"images": self.features.images, "image_contents": self.features.contents}
+        return plain | {name: torch.tensor(array.view(np.int64)) for name, array in arrays.items()}
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> "History":
-        hashes: dict[str, Any] = {
-            name: saved[name].cpu().numpy().view(np.uint64).copy() for name in _HASHES if name in saved
-        }
+        tensors = {name: value for name, value in saved.items() if isinstance(value, torch.Tensor)}
+        arrays = {name: tensor.cpu().numpy().view(np.uint64).copy() for name, tensor in tensors.items()}
+        hashes: dict[str, Any] = {name: arrays[name] for name in _HASHES if name in arrays}
         exposure = Exposure(**hashes, selected_from=saved["selected_from"]) if hashes else None
-        return cls(exposure, saved["guesses"], saved["notes"], saved["seen"], saved["holdout"])
+        features = KnownFeatures(arrays["images"], arrays["image_contents"]) if "images" in arrays else None
+        return cls(exposure, saved["guesses"], saved["notes"], saved["seen"], saved["holdout"], features)
+
+
+def _training_data(trained: Experiment, manifest: Mapping[str, Any], dry: bool) -> Corpus:
+    """As the run opened it. With `dry`, no photo is encoded."""
+    data = trained.config.data.model_copy(update={"allow_overlap": True})
+    extract = image_input(trained).extractor(dry)
+    return open_corpus(data, training=True, extract=extract, choices=recorded_choices(manifest))

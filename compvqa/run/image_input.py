@@ -22,11 +22,13 @@ from compvqa.mining.encoders.feature_extraction import (
 from compvqa.mining.encoders.image_encoders import repositories
 from compvqa.sources.cost import Cost, Run, spread
 from compvqa.sources.language.glove import SPACY
+from compvqa.sources.vision.decoding import load_photo
 from compvqa.sources.vision.encoded import Encode, EncodedStore, PhotoEncoder, WholePhotoStore
 from compvqa.sources.vision.features import FeatureSettings
-from compvqa.sources.vision.photos import load_photo
 from compvqa.sources.vision.pixels import PixelGrid, checked_pixel_store, with_photos_checked
 from compvqa.sources.vision.store import Extract
+
+_NO_COST = Cost("reading photos", 0, "photos")  # where batches decode the photos themselves
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,7 @@ class Patches:
         """Nothing but the photos is needed."""
 
     def cost(self, photos: Sequence[Path], left: int) -> Cost:
-        return _checking(photos, left)
-
-    def regions(self, photo: Path, trained_on: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        return self.grid.regions(load_photo(photo))
+        return _NO_COST
 
 
 @dataclass(frozen=True)
@@ -73,12 +72,6 @@ class ExtractedFeatures:
         models, shorter = repositories(own.library, own.model), "A smaller data.features.from_photos.model is faster."
         return Cost(f"extracting features with {own.model}", left, "photos", trial, models, part_count(left), shorter)
 
-    def regions(self, photo: Path, trained_on: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray] | None:
-        """Features and boxes, or None if a model that was `trained_on` other features could not use them."""
-        if trained_on["extractor"] != extractor_name(self.settings.from_photos):
-            return None
-        return load_extractor(self.settings.from_photos, "cpu")([load_photo(photo)])[0]
-
 
 @dataclass(frozen=True)
 class OwnEncoding:
@@ -90,7 +83,7 @@ class OwnEncoding:
     def extractor(self, dry: bool = False) -> Extract:
         name, load = self.encoder.name(), partial(self.encoder.load, self.device)
         if not self.encoder.is_cached:
-            return lambda splits: with_photos_checked(WholePhotoStore(name, splits), splits)
+            return lambda splits: with_photos_checked(WholePhotoStore(name, splits))
         if dry:
             return partial(PendingStore, name)
         return partial(extracted, name, load, self._batch_size, self.dtype, EncodedStore)
@@ -100,22 +93,13 @@ class OwnEncoding:
 
     def cost(self, photos: Sequence[Path], left: int) -> Cost:
         if not self.encoder.is_cached:
-            return _checking(photos, left)
+            return _NO_COST
         trial = partial(_trial, partial(self.encoder.load, self.device), self._batch_size, self.dtype, photos)
         return Cost("encoding photos with the backbone", left, "photos", trial, self.models, part_count(left))
 
     @property
     def _batch_size(self) -> int:
         return 4 if self.device == "cpu" else 32
-
-
-def _checking(photos: Sequence[Path], left: int) -> Cost:
-    def run(count: int) -> int:
-        for path in spread(photos, count):
-            load_photo(path)
-        return 0
-
-    return Cost("checking photos", left, "photos", lambda: run, is_light=True)
 
 
 def _trial(load: Callable[[], Encode], batch_size: int, dtype: str, photos: Sequence[Path]) -> Run:

@@ -1,16 +1,17 @@
 """What a run was made with: library versions, git state, and a hash of every source file."""
 
 import hashlib
-import inspect
 import platform
 import subprocess
 from collections.abc import Iterable
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import compvqa
 from compvqa.sources.atomic import read_json
+from compvqa.sources.own_code import helper_files
 
 SUBPACKAGES = (
     "callbacks",
@@ -41,21 +42,41 @@ def package_files(*suffixes: str) -> dict[str, Path]:
 
 
 def source_files(plugins: Iterable[type]) -> dict[str, Path]:
-    """The Python files of the package and of users' plug-ins, by their path below an import root."""
+    """The Python files of the package, of users' plug-ins and of their helpers, by their path below an import root."""
+    modules = _users_modules(plugins)
     files = package_files(".py")
-    for plugin in plugins:
-        top = import_module(plugin.__module__.partition(".")[0])
-        if top is compvqa or top.__name__ == "__main__":
-            continue
-        if not hasattr(top, "__path__"):
-            files[f"{top.__name__}.py"] = Path(inspect.getfile(top))
-        for folder in map(Path, getattr(top, "__path__", [])):
-            files |= {path.relative_to(folder.parent).as_posix(): path for path in folder.rglob("*.py")}
+    for name in {module.partition(".")[0] for module in modules} - {"__main__"}:
+        files |= _python_files(name)
+    for name in {module.partition(".")[0] for module in helper_files(modules)}:
+        # A copy of only the Python files would hide a package's compiled parts and data.
+        if all(path.suffix in (".py", ".pyc") or path.is_dir() for x in _folders(name) for path in x.rglob("*")):
+            files |= _python_files(name)
     return dict(sorted(files.items()))
 
 
 def code_hashes(plugins: Iterable[type]) -> dict[str, str]:
-    return {name: hashlib.sha256(path.read_bytes()).hexdigest()[:12] for name, path in source_files(plugins).items()}
+    plugins = list(plugins)
+    files = source_files(plugins)
+    for name, path in helper_files(_users_modules(plugins)).items():
+        files[name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")] = path
+    return {name: hashlib.sha256(path.read_bytes()).hexdigest()[:12] for name, path in files.items()}
+
+
+def _users_modules(plugins: Iterable[type]) -> set[str]:
+    return {plugin.__module__ for plugin in plugins if plugin.__module__.partition(".")[0] != "compvqa"}
+
+
+def _folders(top: str) -> list[Path]:
+    """Those of a package; none for a lone module."""
+    spec = find_spec(top)
+    return list(map(Path, (spec and spec.submodule_search_locations) or ()))
+
+
+def _python_files(top: str) -> dict[str, Path]:
+    if folders := _folders(top):
+        return {path.relative_to(x.parent).as_posix(): path for x in folders for path in x.rglob("*.py")}
+    spec = find_spec(top)
+    return {f"{top}.py": Path(spec.origin)} if spec and spec.origin else {}
 
 
 def environment() -> dict[str, Any]:

@@ -161,6 +161,8 @@ def _warnings(runs: Sequence[FinishedRun]) -> list[str]:
         }
         if facts.get("data (answers)") == answers_digest([]):  # an untrained model that writes its answers has no list
             del facts["data (answers)"]
+        elif run.holdout and "data (answers)" in facts:  # each hold-out has a list of its own
+            facts[f"data (answers under {run.holdout})"] = facts.pop("data (answers)")
         facts |= {f"the source of {name}": value for name, value in run.manifest["sources"].items()}
         for split, scores in run.metrics.items():
             facts |= {f"the scorer of {split}": [scores.get("rule"), scores.get("correct")]}

@@ -36,7 +36,7 @@ from compvqa.sources.fingerprints import (
 from compvqa.sources.io.hub import load_pretrained, loading_model
 from compvqa.sources.settings import Text
 from compvqa.sources.shards import run_shards
-from compvqa.sources.vision.photos import load_photo
+from compvqa.sources.vision.decoding import load_photo
 from compvqa.sources.vision.pixels import PixelGrid
 from compvqa.sources.vision.store import padded
 

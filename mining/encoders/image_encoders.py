@@ -20,7 +20,7 @@ from compvqa.sources.fingerprints import contents_fingerprint, model_fingerprint
 from compvqa.sources.io.hub import check_numbers, load_pretrained, loading_model
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.shards import run_shards
-from compvqa.sources.vision.photos import load_photo
+from compvqa.sources.vision.decoding import load_photo
 from compvqa.sources.vision.store import VisualStore, covers_the_photo
 
 _SHARD_SIZE = 1024
@@ -60,11 +60,7 @@ class ImageVectors:
             self._load("cpu")
 
     def photo_paths(self, corpus: Corpus) -> list[Path]:
-        return (
-            corpus.photos(corpus.settings.train).paths(corpus.train.image_ids.tolist(), self._key)
-            if self.reads_photos
-            else []
-        )
+        return corpus.photo_paths(corpus.settings.train, self._key) if self.reads_photos else []
 
     def identity(self, corpus: Corpus) -> dict[str, Any]:
         settings = self._settings

@@ -43,7 +43,7 @@ class ConceptSettings(MiningSettings):
     model: Text = DEFAULT_MODEL  # for `spacy` only: the pipeline that tags nouns
     # For `spacy` only: how many of the commonest nouns to take, before the ungroundable ones are removed.
     size: PositiveInt = 400
-    exclude: list[str] = []  # for `spacy` only: nouns to remove, beside the built-in ungroundable ones
+    exclude: list[str] = []  # nouns to leave out; `spacy` also leaves out the built-in ungroundable ones
     min_noun_share: Annotated[float, Field(ge=0, le=1)] = stored_if_set(
         0.0, "for `spacy` only: leave out a word, such as `can`, that is a noun in less than this share of its uses"
     )
@@ -64,6 +64,8 @@ class Concepts(MiningStep):
         if self.settings.source == "file":
             self._listed(corpus)
         if self.settings.source == "authors":
+            if self.settings.exclude:
+                raise UserError("The authors' references need all their concepts. Remove mining.concepts.exclude.")
             require_author_labels(corpus.settings.data_set, "mining.concepts.source=authors")
 
     def costs(self, mine: Mine, missing: Missing | None) -> list[Cost]:
@@ -101,7 +103,13 @@ class Concepts(MiningStep):
 
     def _listed(self, corpus: Corpus) -> list[str]:
         lines = read_lines(locate(self.settings.file, corpus.root, "mining.concepts.file"))
-        return _without_plurals(filter(None, (" ".join(words_of(line)) for line in lines)))
+        return self._without_excluded(_without_plurals(filter(None, (" ".join(words_of(line)) for line in lines))))
+
+    def _without_excluded(self, nouns: list[str]) -> list[str]:
+        """In any letter case, and whichever of the two lists has the plural."""
+        named = {" ".join(words_of(noun)) for noun in self.settings.exclude}
+        named |= {form for noun in named for form in plurals(noun)}
+        return [noun for noun in nouns if not named & {noun, *plurals(noun)}]
 
     def _discovered(self, corpus: Corpus) -> list[str]:
         texts, text_of_row = corpus.train.distinct_texts()
@@ -120,11 +128,12 @@ class Concepts(MiningStep):
         for path in run_shards("noun_counts", key, math.ceil(len(texts) / _SHARD_SIZE), ".json", write):
             nouns.update(json.loads(path.read_bytes()))
         commonest = sorted(nouns, key=lambda noun: (-nouns[noun], noun))[: self.settings.size]
-        excluded = {*UNGROUNDABLE.split(), *self.settings.exclude}
+        excluded = set(UNGROUNDABLE.split())
         if share := self.settings.min_noun_share:
             words = Counter(word for text, count in zip(texts, uses, strict=True) for word in words_of(text) * count)
             excluded |= {x for x in commonest if nouns[x] < share * sum(words[form] for form in {x, *plurals(x)})}
-        return [noun for noun in _without_plurals(commonest) if noun not in excluded and len(noun) > 1]
+        kept = [noun for noun in _without_plurals(commonest) if noun not in excluded and len(noun) > 1]
+        return self._without_excluded(kept)
 
 
 def _without_plurals(nouns: Iterable[str]) -> list[str]:

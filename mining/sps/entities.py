@@ -22,8 +22,9 @@ from compvqa.sources.io.rows import table_rows
 from compvqa.sources.language.concept_words import ConceptMatcher
 from compvqa.sources.progress import notice, progress
 from compvqa.sources.questions.question import Question, text_field
+from compvqa.sources.vision.decoding import load_photo
 from compvqa.sources.vision.object_boxes import Box, Objects, Thing
-from compvqa.sources.vision.photos import Photos, load_photo
+from compvqa.sources.vision.photos import Photos
 
 GLIGEN = "masterful/gligen-1-4-inpainting-text-box"
 REVIEW = "visual-entity-review.csv"

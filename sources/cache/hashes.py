@@ -1,4 +1,4 @@
-"""SHA-256 hashes of files, remembered until a file's size, modification time or change time is another."""
+"""Hashes that are slow to compute, and so remembered: of a file until it changes, and of a content for good."""
 
 import gzip
 import hashlib
@@ -8,10 +8,14 @@ import re
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
 
 from compvqa.sources.atomic import atomic_file, write_text
 from compvqa.sources.cache.keys import cache_folder, digest
@@ -23,7 +27,7 @@ _THREADS, _FILES_PER_TASK = 16, 256  # threads mostly wait for the disk or the n
 
 
 def sha256(path: Path) -> str:
-    """The file's SHA-256. A small file is read every time."""
+    """The file's SHA-256. A small file is read every time, and a large one if its size or times have changed."""
     size, memo = path.stat().st_size, _memo_of(path)
     with suppress(OSError):
         if re.fullmatch(b"[0-9a-f]{64}", known := memo.read_bytes()):
@@ -101,3 +105,47 @@ def _read_all(names: list[str]) -> dict[str, str]:
         with Path(name).open("rb") as file:
             hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return hashes
+
+
+def content_numbers(hashes: Iterable[str]) -> np.ndarray:
+    """[n] uint64, from hashes in hexadecimal."""
+    return np.array([int(each[:16], 16) for each in hashes], np.uint64)
+
+
+def remembered(kind: str, contents: np.ndarray, work_out: Callable[[int], Any], dtype: np.dtype) -> np.ndarray:
+    """[n] of `dtype`: something that follows from each content, and is worked out once, in parallel.
+
+    Args:
+        kind: a plural noun for what is looked at, which names the memo.
+        contents: [n] uint64, a hash of each.
+        work_out: given a place in `contents`.
+    """
+    memo = cache_folder() / "hashes" / f"{kind}.npz"
+    known, values = _read_memo(memo, dtype)
+    distinct, first_places = np.unique(contents, return_index=True)
+    places = first_places[~np.isin(distinct, known)]
+    if len(places):
+        tasks = np.array_split(places, max(_THREADS, len(places) // _FILES_PER_TASK))
+        learnt: list[Any] = []
+        pool = ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0))))
+        try:
+            with progress(None, f"reading {kind}", total=len(places), unit=f" {kind}") as bar:
+                for part in pool.map(lambda task: list(map(work_out, task.tolist())), tasks):
+                    learnt += part
+                    bar.update(len(part))
+        finally:  # an interrupted pass keeps what it has read
+            pool.shutdown(cancel_futures=True)
+            since = _read_memo(memo, dtype)  # another process may have added to it
+            joined = np.concatenate([known, since[0], contents[places[: len(learnt)]]])
+            known, order = np.unique(joined, return_index=True)
+            values = np.concatenate([values, since[1], np.array(learnt, dtype)])[order]
+            with suppress(OSError), atomic_file(memo) as file:
+                np.savez(file, contents=known, values=values)
+    return values[np.searchsorted(known, contents)]
+
+
+def _read_memo(memo: Path, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted contents and their values. A damaged memo fails its CRC, and counts as empty."""
+    with suppress(OSError, EOFError, ValueError, KeyError, BadZipFile), np.load(memo) as arrays:
+        return arrays["contents"], arrays["values"]
+    return np.empty(0, np.uint64), np.empty(0, dtype)

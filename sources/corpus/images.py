@@ -1,21 +1,23 @@
 """Finds each question's image: in the feature files, or among the photos that features are extracted from."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from compvqa.sources.cache import digest
 from compvqa.sources.corpus.checks import describe_gap
-from compvqa.sources.corpus.inputs import Inputs, find_photos
+from compvqa.sources.corpus.inputs import Inputs, find_photos, find_questions
+from compvqa.sources.corpus.prepared import Corpus
 from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.datasets.catalogue import download_remedy
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.table import QuestionTable, derived_table
 from compvqa.sources.vision.features import open_feature_store
-from compvqa.sources.vision.photos import Photos, other_names
-from compvqa.sources.vision.store import Extract, VisualStore
+from compvqa.sources.vision.photos import Photos, check_namesakes, other_names
+from compvqa.sources.vision.store import Extract, FromPhotos, VisualStore
 
 _MOST_WITHOUT_PHOTO = 0.02  # more points to a wrong folder, or to a download that did not finish
 Rows = dict[str, np.ndarray]
@@ -30,6 +32,9 @@ def open_images(
         rows = {split: store.rows_of(table.image_ids) for split, table in tables.items()}
         if settings.data_set.names_photos_by_path:
             _find_under_other_names(store, tables, rows)
+            homes = {split: _photos_of(settings, inputs, split) for split in tables}
+            for split, table in tables.items():
+                check_namesakes(table.image_ids.tolist(), homes[split], list(homes.values()))
     elif extract is None:
         raise UserError("data.features.source is photos, but these weights need their published features.")
     else:
@@ -40,12 +45,28 @@ def open_images(
     return store, rows
 
 
+def check_new_tables(corpus: Corpus, trained: CorpusSettings) -> None:
+    """A table that is scored on a run's feature files must not give their names to other photos."""
+    if corpus.settings.data_set.names_photos_by_path and not isinstance(corpus.store, FromPhotos):
+        for split, table in corpus.tables.items():
+            check_namesakes(table.image_ids.tolist(), corpus.photos(split), photos_by_table(trained))
+
+
+def photos_by_table(settings: CorpusSettings) -> list[Photos]:
+    """For each split that `data.files` names, and for the data root, its photos."""
+    tables: list[dict[str, list[Path]]] = []
+    for split in settings.files:
+        with suppress(UserError):  # the photos may outlive their tables
+            tables.append({split: find_questions(settings, split).paths})
+    return [find_photos(settings, settings.data_set.root, each) for each in [*tables, {}]]
+
+
 def with_photos(settings: CorpusSettings, inputs: Inputs, train: QuestionTable) -> QuestionTable:
     """A user's training table, less the few rows whose photo is missing."""
     if not settings.data_set.names_photos_by_path:
         return train
     photos = _photos_of(settings, inputs, settings.train)
-    lacking = np.array([photos.find(key) is None for key in train.image_ids.tolist()])
+    lacking = np.array([path is None for path in photos.find_all(train.image_ids.tolist())])
     missing, count = set(train.image_ids[lacking].tolist()), int(lacking[train.image_numbers].sum())
     if not missing or (len(missing) > 1 and count > _MOST_WITHOUT_PHOTO * len(train)) or count > len(train) / 5:
         return train

@@ -41,6 +41,17 @@ class Exposure:
         chose = np.union1d(earlier.selected, earlier.selected_before)
         return replace(self, trained=np.union1d(self.trained, earlier.trained), selected_before=chose)
 
+    def renewed(self, corpus: Corpus) -> "Exposure":
+        """Of a checkpoint of format 1: with today's hashes too, for those of its questions that the data still has."""
+
+        def with_todays(met: np.ndarray) -> np.ndarray:
+            found = (corpus.question_hashes(split)[corpus.is_among(split, met)] for split in corpus.tables)
+            return np.unique(np.concatenate([met, *found]))
+
+        lists = self.trained, self.selected, self.selected_before
+        trained, selected, selected_before = map(with_todays, lists)
+        return Exposure(trained, selected, self.selected_from, selected_before)
+
 
 class Overlap(NamedTuple):
     """Questions of one split that the weights have met."""
@@ -59,7 +70,7 @@ def check_overlap(corpus: Corpus, exposure: Exposure) -> dict[str, list[Overlap]
     """Each evaluation split's overlaps. A real one is an error unless `data.allow_overlap` is set."""
     settings, found = corpus.settings, dict[str, list[Overlap]]()
     for split in settings.evaluation_splits:
-        hashes, found[split] = corpus.question_hashes(split), []
+        found[split] = []
         is_from_val = settings.origin_of(split).removesuffix("_all") == "val"
         is_val = is_from_val or corpus.tables[split].artefact.fingerprint == exposure.selected_from
         # What is drawn from val says in `selected_on` that it chose these weights, but not that it chose their start.
@@ -69,7 +80,7 @@ def check_overlap(corpus: Corpus, exposure: Exposure) -> dict[str, list[Overlap]
             ("trained", exposure.trained, split == settings.train),
             ("selected", selected, is_val),
         ):
-            if len(rows := np.flatnonzero(np.isin(hashes, met))):
+            if len(met) and len(rows := np.flatnonzero(corpus.is_among(split, met))):
                 found[split].append(_judged(corpus, split, rows, verb, is_meant))
     return found
 

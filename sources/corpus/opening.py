@@ -1,7 +1,10 @@
 """From settings to prepared data: finds the inputs, converts what the cache lacks, and checks the result."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +27,7 @@ from compvqa.sources.questions.answers import count_answers, read_answer_list
 from compvqa.sources.questions.holdout import HoldOut, HoldOutRule, check_singular
 from compvqa.sources.questions.set_aside import split_by_image
 from compvqa.sources.questions.table import QuestionTable
+from compvqa.sources.vision.deep_photos import on_one_scale
 from compvqa.sources.vision.store import Extract, Unconverted
 
 
@@ -34,6 +38,7 @@ def open_corpus(
     answers: list[str] | None = None,
     extract: Extract | None = None,
     images: bool = True,
+    choices: Mapping[str, Any] = {},
 ) -> Corpus:
     """Check that every input is there, convert what the cache lacks, and check coverage.
 
@@ -42,6 +47,7 @@ def open_corpus(
         answers: a checkpoint's answer list, in place of the one that the settings describe.
         extract: how to get features where the root has only photos.
         images: if False, read only the questions. Such a corpus cannot be trained on or scored.
+        choices: those of `Corpus.choices` that existing weights were trained with.
     """
     settings = with_benchmarks_found(settings)
     splits = list(dict.fromkeys([settings.train] * training + settings.evaluation_splits))
@@ -60,21 +66,26 @@ def open_corpus(
         tables[settings.train] = with_photos(settings, inputs, tables[settings.train])
     if settings.set_aside and settings.train in tables:
         tables[settings.train], tables["val"] = split_by_image(tables[settings.train], settings.set_aside)
-    if answers is None:
-        labels = (answer for split in counted for answer in tables[split].stream("main_answer"))
-        answers = count_answers(labels, settings.answers.min_count, settings.data_set.answer_key)
-    tables = {split: tables[split] for split in splits}
+    counted_tables, tables = {split: tables[split] for split in counted}, {split: tables[split] for split in splits}
     for split, table in tables.items():
         check_labels(split, table, required=training and split in (settings.train, "val"))
     if training:
         check_targets(settings.train, tables[settings.train])
-    holdout = _checked_holdout(settings, inputs.questions, tables, training)
+    rule = settings.holdout_rule
+    if rule and "holdout_synonyms" in choices:
+        rule = replace(rule, synonyms=tuple(choices["holdout_synonyms"]))
+    holdout = _checked_holdout(settings, rule, inputs.questions, tables, training)
+    if answers is None:
+        labels = _labels(settings, rule, inputs.questions, counted_tables, holdout if training else None)
+        answers = count_answers(labels, settings.answers.min_count, settings.data_set.answer_key)
 
     if not images:
         unread = Unconverted([table.image_ids for table in tables.values()])
         rows = {split: unread.rows_of(table.image_ids) for split, table in tables.items()}
         return Corpus(settings, inputs.root, inputs.questions, tables, unread, answers, rows, holdout)
     main = {split: table for split, table in tables.items() if not has_own_photos(settings, split)}
+    if extract:
+        extract = partial(on_one_scale, extract, choices.get("grey_range"))
     store, store_rows = open_images(settings, inputs, main, extract)
     selection = _selection_rows(benchmarks, tables)
     parts = (settings, inputs.root, inputs.questions, main, store, answers, store_rows, holdout)
@@ -106,10 +117,30 @@ def held_out_rows(
     return settings.data_set.held_out_rows(rule, files, table, test)
 
 
+def _labels(
+    settings: CorpusSettings,
+    rule: HoldOutRule | None,
+    files: Mapping[str, list[Path]],
+    tables: Mapping[str, QuestionTable],
+    holdout: HoldOut | None,
+) -> Iterator[str | None]:
+    """The answers that the answer list is counted from: none of a question that the hold-out's wording matches."""
+    for split, table in tables.items():
+        held_out: set[int] = set()
+        if holdout and split == settings.train:
+            held_out = set(holdout.train_rows.tolist())
+        elif rule:
+            held_out = set(held_out_rows(settings, rule, files.get(split, []), table, test=False).tolist())
+        yield from (answer for row, answer in enumerate(table.stream("main_answer")) if row not in held_out)
+
+
 def _checked_holdout(
-    settings: CorpusSettings, files: dict[str, list[Path]], tables: dict[str, QuestionTable], training: bool
+    settings: CorpusSettings,
+    rule: HoldOutRule | None,
+    files: dict[str, list[Path]],
+    tables: dict[str, QuestionTable],
+    training: bool,
 ) -> HoldOut | None:
-    rule = settings.holdout_rule
     if rule is None or (not training and "val" not in tables):
         return None
     if "val" not in tables:

@@ -14,7 +14,7 @@ from compvqa.sources.questions.answers import AnswerPlaces, answers_digest
 from compvqa.sources.questions.holdout import HoldOut
 from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.vision.photos import Photos
-from compvqa.sources.vision.store import VisualStore
+from compvqa.sources.vision.store import FromPhotos, VisualStore
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,12 @@ class Corpus:
             self.settings, self.root, {source: self.files[source]} if source in self.files else self.files
         )
 
+    def photo_paths(self, split: str, purpose: str) -> list[Path]:
+        """The photo of each of the table's `image_ids`, with deep ones on the data set's scale."""
+        if isinstance(store := self.store_of(split), FromPhotos):
+            return list(map(Path, store.paths[self.store_rows[split]].tolist()))
+        return self.photos(split).paths(self.tables[split].image_ids.tolist(), purpose)
+
     def answer_places(self) -> AnswerPlaces:
         """Finds an answer's place in `answers`, by the data set's rule for when two answers are the same."""
         return AnswerPlaces(self.answers, self.settings.data_set.answer_key)
@@ -84,6 +90,17 @@ class Corpus:
             table, images = self.tables[split], self.store_of(split).contents(self.store_rows[split])
             self._question_hashes[split] = table.wording_hashes() ^ images[table.image_numbers]
         return self._question_hashes[split]
+
+    def is_among(self, split: str, hashes: np.ndarray) -> np.ndarray:
+        """[rows]: whether each question is one of a checkpoint's. Those of format 1 hashed the image's bytes."""
+        store, rows, own = self.store_of(split), self.store_rows[split], self.question_hashes(split)
+        to_bytes = store.contents(rows) ^ store.stored_contents(rows)
+        return np.isin(own, hashes) | np.isin(own ^ to_bytes[self.tables[split].image_numbers], hashes)
+
+    def choices(self) -> dict[str, Any]:
+        """What was decided on opening the data, and must stay so for weights that are trained on it."""
+        synonyms = list(self.holdout.rule.synonyms) if self.holdout else []
+        return {"grey_range": self.store.identity.get("grey_range"), "holdout_synonyms": synonyms}
 
     def fingerprints(self) -> dict[str, Any]:
         """Digests of the questions, features and answers, by which a run notices that its data has changed."""

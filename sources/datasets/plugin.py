@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from compvqa.sources.cache import Digest, digest
 from compvqa.sources.errors import some_of
 from compvqa.sources.fingerprints import sha256
 from compvqa.sources.io.files import find_file
+from compvqa.sources.own_code import helper_files
 from compvqa.sources.questions.table import QuestionTable, Reader, build_table
 from compvqa.sources.settings import Settings
 
@@ -58,10 +60,12 @@ class DataPlugin:
         """Raise ValueError if its settings do not fit the others. A built-in plug-in is asked even when unused."""
 
     def _converted(self, paths: Sequence[Path], read: Reader, **options: Any) -> QuestionTable:
-        """A user's reader is known by its source and settings, so that editing it converts the files again."""
+        """A user's reader is known by its source, helpers and settings, so that an edit converts the files again."""
         owners = [*type(self).__mro__[:-1], getattr(read, "func", read)]
         foreign = [each for each in owners if each.__module__.partition(".")[0] not in ("compvqa", "abc")]
         if foreign:
             options["plugin"] = [type(self).__qualname__, self.settings.model_dump(mode="json")]
             options["code"] = sorted({sha256(Path(inspect.getfile(each))) for each in foreign})
+            if helpers := helper_files(each.__module__ for each in foreign):
+                options["helpers"] = Digest(digest(sorted(map(sha256, helpers.values()))))
         return build_table(paths, read, **options)

@@ -24,13 +24,28 @@ PAPER_HOLDOUTS = (
     *("lamp", "fruit", "fridge", "surfer", "flag", "skateboarder", "oven", "sheep", "banana", "zebra"),
 )
 MIN_TRAIN, MIN_TEST = 400, 200
+# Everyday names for one thing, model-written. A word with another common sense, such as "can" or "tap", is left out.
+_SYNONYMS = """
+    airplane,aeroplane,plane,aircraft,airliner; baby,infant; bathroom,restroom,washroom; bathtub,tub; bicycle,bike
+    burger,hamburger; car,automobile; carpet,rug; cellphone,phone,smartphone,telephone; child,kid
+    cow,cattle; cupboard,cabinet; curtain,drape; donut,doughnut; eyeglasses,spectacles; fridge,refrigerator
+    frisbee,flying disc; garbage,trash,rubbish; handbag,purse; hot dog,hotdog; hydrant,fireplug
+    motorcycle,motorbike; necktie,tie; ocean,sea; pants,trousers; pillow,cushion
+    photo,photograph; rabbit,bunny; racket,racquet; road,street; rock,stone; shop,store; sidewalk,pavement
+    skateboarder,skate boarder; sofa,couch; suitcase,luggage; surfboard,surf board; taxi,cab,taxicab
+    television,tv; toilet,commode; truck,lorry; umbrella,parasol; vegetable,veggie; woman,lady
+"""
+SYNONYM_GROUPS = [group.strip().split(",") for group in _SYNONYMS.replace("\n", ";").split(";") if group.strip()]
 
 
 @dataclass(frozen=True)
 class HoldOutRule:
+    """Training questions that name one of the `synonyms` lose their labels too, but `novel` has only the concepts."""
+
     name: str
     skill: str | None
     concepts: tuple[str, ...]
+    synonyms: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, name: str, groups: Mapping[str, Sequence[str]], any_skill: bool = False) -> "HoldOutRule":
@@ -44,7 +59,9 @@ class HoldOutRule:
         concepts = [" ".join(words_of(concept)) for item in items for concept in groups.get(item, [item])]
         if not concepts or not all(concepts):
             raise ValueError("data.holdout should look like counting:animals, colour:plate+bowl or oven")
-        return cls(name, skill or None, tuple(dict.fromkeys(map(singular, concepts))))
+        held_out = tuple(dict.fromkeys(map(singular, concepts)))
+        synonyms = (word for group in SYNONYM_GROUPS if set(group) & set(held_out) for word in group)
+        return cls(name, skill or None, held_out, tuple(word for word in synonyms if word not in held_out))
 
 
 @dataclass(frozen=True)
@@ -58,7 +75,7 @@ class HoldOut:
 
 def rows_by_rule(rule: HoldOutRule, table: QuestionTable, check_answers: bool) -> np.ndarray:
     """Training rows go by wording alone, since reading their answers would let held-out labels in."""
-    matcher = ConceptMatcher(rule.concepts)
+    matcher = ConceptMatcher(rule.concepts if check_answers else rule.concepts + rule.synonyms)
     texts, text_of_row = table.distinct_texts()
     matching = [
         any(True for _ in matcher.mentions(text)) and (rule.skill is None or matches_template(rule.skill, text))
@@ -101,6 +118,7 @@ def leak_audit(holdout: HoldOut, train: QuestionTable, grounding_targets: Mappin
     return {
         "format_version": 1,
         "holdout": holdout.rule.name,
+        "synonyms": list(holdout.rule.synonyms),
         "held_out": len(held),
         "novel": len(holdout.novel_rows),
         "labelled_mentions": mentioning,

@@ -213,7 +213,7 @@ def _checked_features(image: ImageRegions, width: int, dtype: str) -> np.ndarray
     if image.features.shape[1] != width:
         raise UserError(f"{image.place}: features are {image.features.shape[1]} wide, earlier ones {width}.")
     with np.errstate(over="ignore"):
-        features = image.features.astype(dtype)
+        features = image.features.astype(np.float32, copy=False).astype(dtype)  # rounded alike for either store
     if not np.isfinite(features).all():
         raise UserError(f"{image.place}: image {image.image_id} has NaN or infinite features in {dtype}.")
     return features

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from compvqa.sources.vision.photos import load_photo
+from compvqa.sources.vision.decoding import GreyRange, load_photo
 from compvqa.sources.vision.pixels import PixelGrid, PixelStore
 from compvqa.sources.vision.store import ExtractedStore
 
@@ -44,10 +44,11 @@ class _OfABackbone:
 
     is_of_a_backbone = True
     extractor: str
+    grey_range: GreyRange | None
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {"extractor": self.extractor, "colour_order": "RGB", "width": None}
+        return {"extractor": self.extractor, "colour_order": "RGB", "width": None, "grey_range": self.grey_range}
 
 
 class EncodedStore(_OfABackbone, ExtractedStore):

@@ -2,7 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
@@ -12,7 +12,7 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 import pybase64
 
-from compvqa.sources.errors import UserError, first_line
+from compvqa.sources.errors import UserError, first_line, some_of
 from compvqa.sources.io.files import bounded_lines, open_utf8
 from compvqa.sources.io.json_records import json_objects
 from compvqa.sources.io.limits import MAX_IMAGE_BYTES
@@ -20,6 +20,7 @@ from compvqa.sources.questions.question import image_key
 from compvqa.sources.vision.conversion import SAMPLE, ImageRegions
 
 _HEADERS = (b"img_id", b"image_id")
+_NPZ_KEYS = (("x",), ("bbox", "boxes"), ("image_w", "width"), ("image_h", "height"))
 
 
 def read_tsv(path: Path, skip: int = 0) -> Iterator[ImageRegions]:
@@ -126,9 +127,8 @@ def read_npz_folder(folder: Path, skip: int = 0) -> Iterator[ImageRegions]:
             with np.load(path, allow_pickle=False) as arrays:
                 if sum(member.file_size for member in arrays.zip.infolist()) > MAX_IMAGE_BYTES:
                     raise UserError(f"{path} unpacks to more than {MAX_IMAGE_BYTES >> 20} MiB.")
-                features, boxes = arrays["x"], arrays["bbox"]
-                names = ("image_w", "image_h") if "image_w" in arrays else ("width", "height")
-                size = float(arrays[names[0]].item()), float(arrays[names[1]].item())
+                features, boxes, width, height = (_entry(arrays, names, path) for names in _NPZ_KEYS)
+                size = float(width.item()), float(height.item())
             features = features if features.shape[0] == len(boxes) != features.shape[1] else features.T
         except (
             OSError,
@@ -141,5 +141,12 @@ def read_npz_folder(folder: Path, skip: int = 0) -> Iterator[ImageRegions]:
             BadZipFile,
             zlib.error,
         ) as error:
-            raise UserError(f"{path} should hold `x`, `bbox` and the image's size ({first_line(error)}).") from error
+            raise UserError(f"{path} cannot be read as one image's features ({first_line(error)}).") from error
         yield ImageRegions(image_key(path.name.partition(".")[0]), features, boxes, size, str(path))
+
+
+def _entry(arrays: Mapping[str, np.ndarray], names: Sequence[str], path: Path) -> np.ndarray:
+    for name in names:
+        if name in arrays:
+            return arrays[name]
+    raise UserError(f"{path} has no `{'` or `'.join(names)}`. Its keys are {some_of(list(arrays), 12)}.")

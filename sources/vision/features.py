@@ -141,6 +141,7 @@ def open_feature_store(data_set: str, paths: list[Path], settings: FeatureSettin
     if extractor == "unnamed":  # nothing but the content tells such files apart
         extractor = f"unnamed-{formerly(parts[0].key)['files'][0][:8]}"  # checkpoints hold this name
     store = VisualStore(parts, extractor, settings.colour_order or colour_order)
+    store.has_a_published_name = any(name != "unnamed" for name, _ in (_origin(data_set, path) for path in paths))
     if settings.files:  # published files may overlap, and are trusted
         check_agreement(store)
     return store

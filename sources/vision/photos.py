@@ -1,19 +1,14 @@
-"""Finds photos by image id, and decodes them in one way."""
+"""Finds photos by image id or by path."""
 
-import math
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-import numpy as np
-from PIL import Image, ImageOps
-
 from compvqa.sources.errors import UserError, some_of
-from compvqa.sources.fingerprints import sha256
-from compvqa.sources.io.limits import MAX_PIXELS
 from compvqa.sources.progress import progress
 from compvqa.sources.questions.question import image_key
+from compvqa.sources.vision.decoding import is_same_photo
 
 _FOLDERS = (
     "images",
@@ -31,38 +26,6 @@ _UNPADDED = "/"  # marks a number whose file name has leading zeros, as COCO's o
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 
 
-def load_photo(path: Path) -> Image.Image:
-    """The photo, upright and in RGB, whatever its mode. Transparent parts become white."""
-    try:
-        with Image.open(path) as stored:
-            if stored.width * stored.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            return in_rgb(stored)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot decode the photo {path}: {error}. Replace the file.") from error
-
-
-def in_rgb(photo: Image.Image) -> Image.Image:
-    """As `load_photo`, for one that is open already."""
-    photo = ImageOps.exif_transpose(photo)
-    if photo.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip to white
-        photo = Image.fromarray(_in_eight_bits(np.asarray(photo)))
-    if photo.has_transparency_data:
-        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-    return photo.convert("RGB")
-
-
-def _in_eight_bits(values: np.ndarray) -> np.ndarray:
-    """Sensors put 10, 12 or 14 bits into 16, and no file says which. The fewest that hold the values are assumed."""
-    if not np.isfinite(values).all():
-        raise ValueError("some of its pixels are not numbers")
-    values = values.astype(np.float64) - min(values.min(), 0)
-    if values.max() <= 1:  # floats from 0 to 1, or a mask
-        return (values * 255).round().astype(np.uint8)
-    bits = max(8, 2 * math.ceil(int(values.max()).bit_length() / 2))
-    return (values // 2 ** (bits - 8)).astype(np.uint8)
-
-
 def usual_folders(root: Path) -> list[Path]:
     return [root / name for name in _FOLDERS]
 
@@ -78,11 +41,11 @@ class Photos:
     def __init__(
         self, root: Path, remedy: str, folders: Sequence[Path] | None = None, home: Path | None = None
     ) -> None:
-        self._folders = usual_folders(root) if folders is None else folders
-        self.root, self._remedy, self._home = root, remedy, home
+        self.folders = usual_folders(root) if folders is None else folders
+        self.root, self._remedy, self.home = root, remedy, home
         near = [*usual_folders(home), home] if home else []
-        self._tiers = [near, [folder for folder in self._folders if folder not in near]]
-        self._bases = list(map(str, dict.fromkeys([*near[-1:], *near, root, *self._folders])))
+        self._tiers = [near, [folder for folder in self.folders if folder not in near]]
+        self._bases = list(map(str, dict.fromkeys([*near[-1:], *near, root, *self.folders])))
 
     @cached_property
     def _by_id(self) -> list[dict[str, list[str]]]:
@@ -96,33 +59,64 @@ class Photos:
         if "." in image_id or "/" in image_id:
             places = (os.path.join(base, image_id) for base in self._bases)  # noqa: PTH118 - pathlib is slow
             if found := next(filter(os.path.isfile, places), None):
-                is_near = self._home is None or found.startswith(os.path.join(self._home, ""))  # noqa: PTH118
+                is_near = self.home is None or found.startswith(os.path.join(self.home, ""))  # noqa: PTH118
                 return Path(found) if is_near or not self._has_its_folder(image_id) else None
         for tier in self._by_id:
             if files := tier.get(image_id) or tier.get(_UNPADDED + image_id.lstrip("0")):
-                if self._home and len(files) > 1 and len({sha256(Path(file)) for file in files}) > 1:
+                if self.home and not all(is_same_photo(Path(files[0]), Path(file)) for file in files[1:]):
                     raise UserError(f"The image id '{image_id}' fits {some_of(files)}. Give the photo's path instead.")
                 return Path(files[0])
         return None
+
+    def namesake(self, path: Path) -> Path | None:
+        """The photo here that a feature file would know by the same id as that one."""
+        return next(filter(None, map(self.find, other_names(path.name))), None)
 
     def _has_its_folder(self, image_id: str) -> bool:
         """If the folder that a cell names lies beside the table, a namesake elsewhere is another photo."""
         folder = image_id.rpartition("/")[0]
         return (
-            self._home is not None
+            self.home is not None
             and bool(folder)
-            and (self._home / folder).is_dir()
-            and not (self._home / image_id).exists()
+            and (self.home / folder).is_dir()
+            and not (self.home / image_id).exists()
         )
 
+    def find_all(self, image_ids: Sequence[str]) -> list[Path | None]:
+        """As `find`, for one table's cells. If some lie beside it, the data root's namesakes of the rest are others."""
+        found = [self.find(image_id) for image_id in progress(image_ids, "finding photos", unit=" photos")]
+        home = os.path.join(os.path.abspath(self.home or self.root), "")  # noqa: PTH100, PTH118 - pathlib is slow
+        if os.path.join(os.path.abspath(self.root), "").startswith(home):  # noqa: PTH100, PTH118
+            return found
+        named = [image_id.rpartition("/")[0] for image_id in image_ids]
+        is_near = [path is not None and os.path.abspath(path).startswith(home) for path in found]  # noqa: PTH100
+        near_folders = {folder for folder, near in zip(named, is_near, strict=True) if near}
+        roots = [self.root, *usual_folders(self.root), Path(), *usual_folders(Path())]
+        for place, (folder, path) in enumerate(zip(named, found, strict=True)):
+            if path and not is_near[place] and folder in near_folders and path.parent in (x / folder for x in roots):
+                found[place] = None
+        return found
+
     def paths(self, image_ids: Iterable[str], purpose: str) -> list[Path]:
-        found = [(image_id, self.find(image_id)) for image_id in progress(image_ids, "finding photos", unit=" photos")]
-        if missing := [image_id for image_id, path in found if path is None]:
+        image_ids = list(image_ids)
+        found = self.find_all(image_ids)
+        if missing := [image_id for image_id, path in zip(image_ids, found, strict=True) if path is None]:
             raise UserError(
-                f"Photos are needed for {purpose}, and {self._home or self.root} lacks {len(missing)} of {len(found)} "
+                f"Photos are needed for {purpose}, and {self.home or self.root} lacks {len(missing)} of {len(found)} "
                 f"({some_of(missing)}). {self._remedy}"
             )
-        return [path for _, path in found if path]
+        return [path for path in found if path]
+
+
+def check_namesakes(image_ids: Sequence[str], own: Photos, others: Sequence[Photos]) -> None:
+    """Features are found by a photo's name, so it must not be that of another photo beside another table."""
+    for other in {each.home: each for each in others if each.home != own.home}.values():
+        for image_id, path in zip(image_ids, own.find_all(image_ids), strict=True):
+            if path and (namesake := other.namesake(path)) and not is_same_photo(path, namesake):
+                raise UserError(
+                    f"{path} and {namesake} are different photos, and would both get the features of the image "
+                    f"'{image_id}'. Give the images ids of their own, in the tables and in the feature files."
+                )
 
 
 def _listed(folders: Iterable[Path]) -> dict[str, list[str]]:

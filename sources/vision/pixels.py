@@ -1,23 +1,19 @@
 """Photos as the input of a model: a fixed grid of patches, which the rest of the code treats as regions."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from pydantic import PositiveInt, model_validator
 
 from compvqa.sources.cache import Digest
-from compvqa.sources.fingerprints import texts_fingerprint
 from compvqa.sources.settings import Settings
-from compvqa.sources.shards import run_shards
-from compvqa.sources.vision.photos import load_photo
+from compvqa.sources.vision.decoding import load_photo
 from compvqa.sources.vision.store import FromPhotos
 
 _KEPT_BYTES = 1 << 28  # a store this small stays in memory once decoded
-_CHECKED_PER_SHARD = 2048
 
 
 def cell_boxes(rows: int, columns: int) -> np.ndarray:
@@ -81,24 +77,12 @@ class PixelStore(FromPhotos):
             self._decoded[row] = found
         return found
 
-    def same_image(self, first: int, second: int) -> bool:
-        return self.path(first).read_bytes() == self.path(second).read_bytes()
-
 
 def checked_pixel_store(grid: PixelGrid, splits: Sequence[dict[str, Path]]) -> PixelStore:
-    return with_photos_checked(PixelStore(grid, splits), splits)
+    return with_photos_checked(PixelStore(grid, splits))
 
 
-def with_photos_checked(store: PixelStore, splits: Sequence[dict[str, Path]]) -> PixelStore:
+def with_photos_checked(store: PixelStore) -> PixelStore:
     """Each photo is decoded once beforehand, so that a broken one does not end a run hours in."""
-    start = 0
-    for photos in splits:
-        rows, start = np.arange(start, start + len(photos)), start + len(photos)
-
-        def check(index: int, file: BinaryIO, rows: np.ndarray = rows) -> None:
-            for row in rows[index * _CHECKED_PER_SHARD : (index + 1) * _CHECKED_PER_SHARD]:
-                load_photo(store.path(row))
-
-        key = {"photos": texts_fingerprint(map(str, store.contents(rows).tolist()))}
-        run_shards("photo_checks", key, math.ceil(len(rows) / _CHECKED_PER_SHARD), ".ok", check)
+    store.contents(np.arange(len(store.paths)))
     return store

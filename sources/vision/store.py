@@ -1,22 +1,26 @@
 """The visual store: region features in a few large, memory-mapped files."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from compvqa.sources.cache import Artefact, Digest, digest
+from compvqa.sources.cache.hashes import content_numbers, remembered
 from compvqa.sources.errors import UserError
 from compvqa.sources.fingerprints import contents_fingerprint, file_hashes, texts_fingerprint
 from compvqa.sources.vision.conversion import are_alike, read_index
+from compvqa.sources.vision.decoding import GreyRange, photo_facts
 
 
 class VisualStore:
     """The images of several converted sources under one numbering. Of two equal ids, the first wins."""
 
     is_of_a_backbone = False  # whether it serves a backbone with an image encoder of its own
+    has_a_published_name = False  # whether a file's name is all that says which extractor made it
 
     def __init__(self, parts: Sequence[Artefact], extractor: str, colour_order: str) -> None:
         self.parts, self.extractor, self.colour_order = list(parts), extractor, colour_order
@@ -63,12 +67,18 @@ class VisualStore:
         return self.regions(row)[0].mean(axis=0, dtype="f4")
 
     def contents(self, rows: np.ndarray) -> np.ndarray:
-        """[n] uint64: a hash of what each image shows, whatever its id."""
+        """[n] uint64: a hash of what each image shows, whatever its id. Features are hashed as float16 holds them."""
+
+        def rounded(place: int) -> int:
+            with np.errstate(over="ignore"):
+                return xxh3_64_intdigest(self.regions(rows[place])[0].astype(np.float16).tobytes())
+
+        return remembered("images", self.stored_contents(rows), rounded, np.dtype(np.uint64))
+
+    def stored_contents(self, rows: np.ndarray) -> np.ndarray:
+        """[n] uint64: a hash of each image's bytes, which another dtype or file format changes."""
         hashes = [entry[2] for part in self.parts for entry in read_index(part.folder)]
         return content_numbers(hashes[row] for row in rows)
-
-    def same_image(self, first: int, second: int) -> bool:
-        return np.array_equal(self.regions(first)[0], self.regions(second)[0])
 
     def gather(self, rows: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Zero-padded features [n, R, width] and boxes [n, R, 4], and a mask [n, R], True on real regions."""
@@ -86,15 +96,26 @@ def padded(images: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray,
 
 
 class FromPhotos(VisualStore):
-    """A store whose images are known by their photos' bytes, so that it does not matter how they were grouped."""
+    """A store whose images are known by their photos, so that it does not matter how they were grouped."""
 
     paths: np.ndarray  # [images]
+    grey_range: GreyRange | None = None  # of its deep photos, if it has any
+    deep_pixels: Mapping[str, int] = {}  # by the path of each copy in 8 bits, the hash of its deep photo's own pixels
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity, "grey_range": self.grey_range}
 
     @cached_property
     def _hashes(self) -> list[str]:
         return file_hashes(self.paths.tolist())
 
     def contents(self, rows: np.ndarray) -> np.ndarray:
+        paths = self.paths[rows].tolist()
+        pixels = photo_facts(paths, [self._hashes[row] for row in rows])["pixels"].tolist()
+        return np.array([self.deep_pixels.get(path, own) for path, own in zip(paths, pixels, strict=True)], np.uint64)
+
+    def stored_contents(self, rows: np.ndarray) -> np.ndarray:
         return content_numbers(self._hashes[row] for row in rows)
 
     def _photos_fingerprint(self, rows: np.ndarray) -> Digest:
@@ -127,10 +148,6 @@ class Unconverted(VisualStore):
 
     def fingerprint(self, rows: np.ndarray) -> str:
         return "pending"
-
-
-def content_numbers(hashes: Iterable[str]) -> np.ndarray:
-    return np.array([int(each[:16], 16) for each in hashes], np.uint64)
 
 
 def check_agreement(store: VisualStore) -> None:

@@ -14,6 +14,7 @@ from cards import QUESTION
 from compvqa.evaluating import evaluate_run
 from compvqa.mining.supports.translation import Translator
 from compvqa.run.folder import RunFolder
+from compvqa.sources.errors import UserError
 from helpers import weights
 
 RUNS = ["sups", "lora", "pixels", "deep", "features", "holdout", "plugin"]
@@ -81,3 +82,13 @@ def test_an_export_and_a_scripts_checkpoint_give_the_same_answers(stored, name):
     found = compvqa.load(source).predict(images, QUESTION, top=1)
     for ((answer, score),), ((released, released_score),) in zip(found, stored["answers"][name], strict=True):
         assert (answer, score) == (released, released_score and pytest.approx(released_score, abs=1e-4))
+
+
+def test_its_checkpoints_know_their_questions_in_another_dtype_too():
+    shutil.copy("train.csv", "again.csv")
+    leaking = ["data.files.val=again.csv", "data.features.dtype=float16"]
+    with pytest.raises(UserError, match="12 of the 12 val questions are also in the training split"):
+        evaluate_run(Path("finished/features"), leaking)
+    Path("train.csv").unlink()  # what the checkpoint holds still serves
+    with pytest.raises(UserError, match="12 of the 12 val questions are also in the training split"):
+        evaluate_run(Path("finished/features"), leaking[:1])

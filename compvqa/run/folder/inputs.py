@@ -4,8 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from compvqa.sources.cache import Digest
+from compvqa.sources.vision.decoding import PER_PHOTO
 
 FILE, SCORING = "file.", "scoring."  # what a backbone's setting names, and what a split's scores read beside questions
+
+
+def recorded_choices(manifest: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The run's `Corpus.choices`. Format 1 scaled each deep photo alone, and held out no synonyms."""
+    return manifest.get("choices", {"grey_range": PER_PHOTO, "holdout_synonyms": []})
 
 
 def former_names(fingerprints: Mapping[str, Any]) -> dict[str, str | None]:

@@ -18,6 +18,9 @@ from compvqa.sources.vision.photos import Photos
 from compvqa.sources.vision.pixels import PixelStore
 from compvqa.sources.vision.store import Extract, VisualStore, check_agreement
 
+_COMPARED = 64  # photos
+_NEARLY = 0.75  # of the distance between two different photos
+
 
 def redrawn_image_ids(tables: Mapping[str, QuestionTable]) -> list[str]:
     """Of both sides. The `_hl` pictures that mark the redrawn objects are never among them."""
@@ -47,10 +50,27 @@ def redrawn_store(
             raise UserError(f"{some_of(files)} has features of width {store.width}, and the run {main.width}.")
         if missing := np.array(ids)[store.rows_of(np.array(ids)) < 0].tolist():
             raise UserError(f"{some_of(files)} must cover both sides, and lacks {len(missing)}: {some_of(missing)}.")
+        _check_originals(store, main, tables[REDRAWN_SPLITS[0]].image_ids, files)
         return store
     if extract is None:
         return None
     return extract([dict(zip(ids, redrawn_photos(root).paths(ids, "the visual-entity pair"), strict=True))])
+
+
+def _check_originals(store: VisualStore, main: VisualStore, originals: np.ndarray, files: list[Path]) -> None:
+    """Side A's photos are the data set's, so the run's extractor gives them nearly the features that the run has."""
+    shared = originals[main.rows_of(originals) >= 0]
+    shared = shared[:: len(shared) // _COMPARED + 1]
+    if len(shared) < 2 or not main.width:
+        return
+    new, known = (np.stack([each.mean_features(row) for row in each.rows_of(shared)]) for each in (store, main))
+    from_itself = np.median(np.linalg.norm(new - known, axis=1))
+    from_another = np.median(np.linalg.norm(known - np.roll(known, 1, axis=0), axis=1))
+    if from_itself > _NEARLY * from_another:
+        raise UserError(
+            f"{some_of(files)} was not made by this run's extractor ({main.extractor}): side A's photos, such as "
+            f"{shared[0]}, have features there that are unlike the run's own. Extract them with the same model."
+        )
 
 
 def redrawn_photos(root: Path) -> Photos:
@@ -66,9 +86,9 @@ def check_redrawn(store: VisualStore, tables: Mapping[str, QuestionTable]) -> No
     a, b = (dict(zip(tables[s].stream("id"), tables[s].stream("image_id"), strict=True)) for s in REDRAWN_SPLITS)
     pairs = {(a[key], b[key]) for key in a} if a.keys() == b.keys() else set(zip(a.values(), b.values(), strict=False))
     ids = np.array(sorted(pairs))
-    for (original, redrawn), rows in zip(ids, store.rows_of(ids.ravel()).reshape(-1, 2), strict=True):
-        if store.same_image(*rows):
-            raise UserError(
-                f"The redrawn image {redrawn} has the same features as its original {original}. "
-                "Side B needs ids of its own, with features from the redrawn photos."
-            )
+    contents = store.contents(store.rows_of(ids.ravel())).reshape(-1, 2)
+    for original, redrawn in ids[contents[:, 0] == contents[:, 1]]:
+        raise UserError(
+            f"The redrawn image {redrawn} has the same features as its original {original}. "
+            "Side B needs ids of its own, with features from the redrawn photos."
+        )
