@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import distributed
 
 from compvqa.datamodules.batches import Samples
-from compvqa.datamodules.vqa_datamodule import FOREIGN_LOADER, VqaDataModule
+from compvqa.datamodules.vqa_datamodule import FOREIGN_LOADER, EvaluationBatches, VqaDataModule
 from compvqa.evaluation.metrics.scorer import numeric_scores, scorer_of
 from compvqa.lightning_modules.backbone import Backbone
 from compvqa.sources.errors import UserError
@@ -42,6 +42,14 @@ class AnsweringModule(LightningModule):
     def predict_step(self, samples: Samples) -> list[str]:
         """One answer for each of the batch's questions."""
         return self.backbone.answer(self.backbone(samples.questions, samples.images))
+
+    def on_predict_start(self) -> None:
+        batches = getattr(self.trainer.predict_dataloaders, "dataset", None)
+        if (
+            isinstance(batches, EvaluationBatches)
+            and batches.load.tokeniser.vocabulary() != self.backbone.tokeniser.vocabulary()
+        ):
+            raise UserError("This loader has another model's tokeniser. Pass the DataModule itself to trainer.predict.")
 
     def validation_step(self, samples: Samples) -> None:
         self._answered.update(zip(samples.rows.tolist(), self.predict_step(samples), strict=True))

@@ -13,15 +13,17 @@ from lightning.pytorch.utilities import move_data_to_device
 from PIL import Image
 
 from compvqa.configuration.compose import overridden, parse_overrides
-from compvqa.datamodules import Regions
+from compvqa.datamodules import DataSettings, Regions, Tokeniser
 from compvqa.library.export import write_export
 from compvqa.library.images import Found, ImageReader
 from compvqa.library.saved import Saved, open_saved
 from compvqa.library.untrained import names_an_experiment, open_untrained
 from compvqa.lightning_modules import Backbone, Fused
+from compvqa.lightning_modules.text_limits import tokeniser_for
 from compvqa.run.restoring import restored_backbone
 from compvqa.sources.errors import UserError
 from compvqa.sources.progress import progress
+from compvqa.sources.validation import validated
 from compvqa.sources.vision.store import padded
 
 _OWN_ENCODER_BATCH = 8  # photos; such an encoder is large
@@ -93,12 +95,13 @@ class Model:
         groups = list(rows_of.values())
         found = self.images.find_all([pictures[rows[0]] for rows in groups])
         self.backbone.look_up_words(texts, self._root())
+        tokeniser = tokeniser_for(self.backbone, texts, self._data_settings())
         answers: dict[int, Any] = {}
         with progress(None, "answering", total=len(texts), unit=" questions") as bar, torch.no_grad():
             step = min(batch_size, _OWN_ENCODER_BATCH) if self.backbone.settings.photo_encoder() else batch_size
             for start in range(0, len(groups), step):
                 part = slice(start, start + step)
-                for batch in self._answered(found[part], groups[part], texts, top, batch_size):
+                for batch in self._answered(found[part], groups[part], texts, tokeniser, top, batch_size):
                     answers |= batch
                     bar.update(len(batch))
         return [answers[row] for row in range(len(texts))]
@@ -110,7 +113,13 @@ class Model:
         return write_export(self._saved, Path(folder).expanduser(), self.images, self._root())
 
     def _answered(
-        self, images: Sequence[Found], groups: Sequence[list[int]], texts: Sequence[str], top: int | None, size: int
+        self,
+        images: Sequence[Found],
+        groups: Sequence[list[int]],
+        texts: Sequence[str],
+        tokeniser: Tokeniser,
+        top: int | None,
+        size: int,
     ) -> Iterator[dict[int, Any]]:
         backbone, regions = self.backbone, Regions(*map(torch.from_numpy, padded(self.images.regions(images))))
         pairs = [(place, row) for place, rows in enumerate(groups) for row in rows]
@@ -118,7 +127,7 @@ class Model:
             encoded = backbone.encode_image(move_data_to_device(regions, self._device))
         for start in range(0, len(pairs), size):
             places, rows = zip(*pairs[start : start + size], strict=True)
-            tokens = move_data_to_device(backbone.tokeniser([texts[row] for row in rows]), self._device)
+            tokens = move_data_to_device(tokeniser([texts[row] for row in rows]), self._device)
             with self._precision():
                 fused = backbone.fuse(
                     backbone.encode_question(tokens), encoded[torch.tensor(places, device=self._device)]
@@ -129,6 +138,12 @@ class Model:
                     else [backbone.best_answers(_row(fused, n), top) for n in range(len(rows))]
                 )
             yield dict(zip(rows, found, strict=True))
+
+    def _data_settings(self) -> DataSettings | None:
+        """Those that it was trained with, if they are recorded."""
+        with suppress(UserError):  # the data set's plug-in need not be here
+            return validated(DataSettings, self._saved.config.get("data", {}), "data")
+        return None
 
     def _precision(self) -> Any:
         """As in the run's own evaluation, where the device allows it."""

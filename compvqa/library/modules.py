@@ -72,6 +72,8 @@ def module_from_saved(kind: type[VqaModule], source: str | Path, optimiser: Mapp
     # A lone checkpoint of an earlier release does not hold its optimiser's settings.
     recipe = saved_optimiser(section) or config.get("optimiser")
     recipe = recipe or _model_settings(section["backbone"], None, None)["optimiser"] or {"lr": 1e-4}
+    if section["averaged_weights"] and not recipe.get("average"):  # or the average would not be what is evaluated
+        recipe = recipe | {"average": 0.999}
     module = kind(
         backbone, section["features"], validated(OptimiserSettings, recipe | plain_values(optimiser or {}), "optimiser")
     )

@@ -127,7 +127,13 @@ def test_a_checkpoint_is_refused_by_a_model_in_which_it_would_mean_something_els
         validated(data, {})
     write_table("other.csv", rows_of(range(12), "What shade is the card?"))
     with pytest.raises(UserError, match="another tokeniser or vocabulary"):
-        validated(table(FILES | {"train": "other.csv"}, **STORED))
+        validated(other := table(FILES | {"train": "other.csv"}, **STORED))
+    with pytest.raises(UserError, match="another model's tokeniser"):
+        stock().predict(base(other), data.predict_dataloader())
+    checkpoint = torch.load("model.ckpt")
+    del checkpoint["compvqa"]["optimiser"], checkpoint["compvqa"]["experiment"]
+    torch.save(checkpoint, "lone.ckpt")
+    assert accuracy(stock().validate(VqaModule.load_from_checkpoint("lone.ckpt"), data, "lone.ckpt")) == 100
 
 
 def test_files_that_the_settings_name_may_move_but_not_change(cards):

@@ -56,6 +56,14 @@ def test_an_export_answers_new_photos_with_no_cache_data_or_run(cards, cold_cach
         compvqa.load("moved")
 
 
+def test_a_long_question_is_read_whole_or_refused(cards):
+    model = compvqa.load(fit(FEATURES, "trainer.max_steps=1").path)
+    first, second = model.predict(13, ["the " * 30 + "colour", "the " * 30 + "card"], top=3)
+    assert first != second
+    with pytest.raises(UserError, match="would cut 1 of these questions"):
+        model.predict(13, [QUESTION, "card " * 600])
+
+
 def test_a_model_on_stored_features_says_what_can_read_a_photo(cards, cli, new_photos):
     model = compvqa.load(fit(FEATURES).path)
     assert model.predict(["images/13.bmp", 14], QUESTION) == ["green", "blue"]
