@@ -100,5 +100,9 @@ def test_a_sweep_trains_nothing_again_and_gives_the_same_report(cli, commands):
     before = cells("sweep/report.csv")
     status, _, message = cli(*commands["sweep"], "run_dir=sweep", "allow_code_change=true")
     assert (status, "6 of 6 runs are finished" in message) == (0, True), message
-    assert cells("sweep/report.csv") == before
+    after = cells("sweep/report.csv")
+    for rows in (before, after):
+        for row in rows:
+            del row[6:8]  # the ends of the interval, which that release worked out in another way
+    assert after == before
     assert "Number of supports" in Path("sweep/report.html").read_text()
