@@ -41,9 +41,9 @@ def compose(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         resolved: Any = OmegaConf.to_container(_merged(path, overrides), resolve=True, throw_on_missing=True)
     except InterpolationResolutionError as error:
         remedy = "${key} stands for another setting. To keep it as text, write \\${."
-        raise UserError(f"{error.full_key}: {first_line(error)}. {remedy}") from error
+        raise UserError(f"{error.full_key or path}: {first_line(error)}. {remedy}") from error
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {first_line(error)}") from error
+        raise UserError(f"{error.full_key or path}: {first_line(error)}") from error
     return {"name": path.stem, **resolved}
 
 

@@ -40,7 +40,7 @@ def loaded(tmp_path, text, encoding="utf-8"):
         ("a: [" + "1," * 10_000 + "]", "more than 10,000"),
         ("a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "limit of 10000"),
         ("name: " + "${seed}" * 3000, "more than 20,000 characters"),
-        ("preset: ${nothing}", "preset: .*'nothing' not found"),
+        ("preset: ${nothing}", "mine.yaml: .*'nothing' not found"),
         ("cluster: {setup: ['echo ${HOME}']}", r"cluster.setup.*To keep it as text, write \\\$\{"),
         ("seed: 1\nseed: 2", "duplicate key seed. Line 3 is 'seed: 2'"),
         ("data:\n\troot: x", r"Line 3 is '\\troot: x'"),
