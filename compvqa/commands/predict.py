@@ -13,9 +13,11 @@ from compvqa.sources.atomic import write_text
 from compvqa.sources.errors import UserError
 from compvqa.sources.io.hub_tables import embedded_photos, picture_id
 from compvqa.sources.io.rows import table_records
-from compvqa.sources.io.rows.cells import cell_text, id_text, inert, is_blank
+from compvqa.sources.io.rows.cells import inert, is_blank
 from compvqa.sources.io.rows.columns import NoSuchColumn, plain, required_roles
+from compvqa.sources.io.rows.conversations import question_in
 from compvqa.sources.io.rows.roles import ColumnSettings, named_columns
+from compvqa.sources.questions.choices import choices_in, with_choices
 
 Row = dict[str, Any]
 
@@ -53,11 +55,11 @@ def _read(table: Path, columns: ColumnSettings) -> tuple[list[Row], list[Any], l
                 raise UserError(f"{place} has an empty image or question.")
             if taken := [name for name in row if plain(name) in ("prediction", "confidence")]:
                 raise UserError(f"{table} has a column '{taken[0]}' already. Rename it, so that it is not lost.")
-            if isinstance(image, dict):
-                image = row[roles["image"]] = picture_id(image, place)
+            images.append(picture_id(image, place))
+            if isinstance(image, dict | list):
+                row[roles["image"]] = images[-1]
             rows.append(row)
-            images.append(id_text(image, place, "image").replace("\\", "/"))
-            questions.append(cell_text(question, place, "question"))
+            questions.append(with_choices(question_in(question, place), choices_in(row, roles, place)))
     except NoSuchColumn as error:
         raise UserError(f"{error} Name the columns with --columns image=NAME question=NAME.") from error
     if not rows:

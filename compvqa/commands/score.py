@@ -9,9 +9,9 @@ from typing import Any
 from compvqa.evaluation.benchmarks.benchmark import settings_for_scoring
 from compvqa.evaluation.metrics.free_text import RULE
 from compvqa.evaluation.metrics.prediction_files import add_reading_arguments
-from compvqa.evaluation.metrics.scorer import scorer_class, scorer_of
+from compvqa.evaluation.metrics.scorer import add_partial_argument, scorer_class, scorer_of
 from compvqa.sources.datasets import DataSet
-from compvqa.sources.errors import UserError
+from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.registry import BENCHMARK_BASE, BENCHMARKS, DATA_SET_BASE, DATA_SETS, data_set_class, load_class
 
 
@@ -39,6 +39,8 @@ def add_arguments(score: ArgumentParser, own: str | None = None) -> None:
         with suppress(ArgumentError):  # a plug-in may have flags of these names for itself
             add_reading_arguments(parser)
             parser.set_defaults(has_reading_flags=True)
+        with suppress(ArgumentError):  # most have it already
+            add_partial_argument(parser)
         parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -51,6 +53,13 @@ def score_files(options: Namespace) -> dict[str, Any]:
         flag = given[0].replace("_", "-")
         raise UserError(f"{options.benchmark} does not read its files with `predictions_in`, so --{flag} cannot apply.")
     notes = [*scores.get("notes", ()), *flags.get("reading_notes", ())]
+    for path, rows in flags.get("left_over", {}).items():
+        if rows:
+            which = some_of(key or place.removeprefix(f"{path}, ") for place, key in rows.items())
+            text = f"{len(rows)} predictions in {path} have no question in the truth ({which})."
+            if not flags.get("partial"):
+                raise UserError(f"{text} Is the truth cut short, or a sample? Use --partial to score only the others.")
+            notes.append(f"{text} They are left out.")
     if flags.get("short_answers"):
         scores["normalisation"] = RULE
     elif flags.get("has_free_text") and isinstance(scores.get("accuracy"), float):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from pydantic import ValidationError
 
-from compvqa.evaluation.metrics.prediction_files import predictions_in
+from compvqa.evaluation.metrics.prediction_files import files_in_place, predictions_in
 from compvqa.evaluation.metrics.scorer import FILES, scorer_of
 from compvqa.evaluation.metrics.scores import Matching, Mean
 from compvqa.evaluation.reports.run_records import ACCURACY, Column, FinishedRun
@@ -129,8 +129,13 @@ class Benchmark(ExtraSplits):
             raise UserError(f"Give --truth and --predictions one file for each of: {', '.join(splits)}.")
         truth: dict[str, Path] = dict(zip(splits, options.truth, strict=True))
         read = benchmark.read or data.data_set.read_truth
-        files = zip(splits, options.predictions, strict=True)
-        predictions = {split: predictions_in(path, options, partial(read, [truth[split]])) for split, path in files}
+        truths = [partial(read, [path]) for path in truth.values()]
+
+        def named(path: Path) -> list[int]:
+            return [place for place, split in enumerate(splits) if split.lower() in path.name.lower()]
+
+        files = zip(splits, files_in_place(options.predictions, truths, options, splits, named), truths, strict=True)
+        predictions = {split: predictions_in(path, options, questions) for split, path, questions in files}
         return benchmark.score(Answered(lambda split: read([truth[split]]), predictions.__getitem__, scorer.score))
 
 

@@ -62,6 +62,7 @@ class Ood(Benchmark):
     def score_files(cls, options: Namespace) -> Scores:
         head, tail = reversed(options.truth) if _are_swapped(*options.truth) else options.truth
         predictions = predictions_in(options.predictions, options, lambda: read_gqa([head, tail]))
+        options.left_over = {}  # head and tail are a selection, and predictions are made for the whole split
         return score_ood(read_gqa([head]), read_gqa([tail]), predictions, options.partial)
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from compvqa.evaluation.benchmarks.benchmark import Answered, Benchmark, Scores, accuracy_by_part
 from compvqa.evaluation.metrics.gqa import gqa_score
-from compvqa.evaluation.metrics.prediction_files import predictions_in
+from compvqa.evaluation.metrics.prediction_files import files_in_place, predictions_in
 from compvqa.evaluation.metrics.scorer import FILES, add_partial_argument
 from compvqa.evaluation.metrics.scores import Matching
 from compvqa.evaluation.reports.run_records import Column, FinishedRun, scored
@@ -57,7 +57,7 @@ class Sgl(Benchmark):
     @classmethod
     def score_files(cls, options: Namespace) -> Scores:
         truth = _by_test(options.truth)
-        paths, paired_by = _paired(options.predictions, list(truth))
+        paths, paired_by = _paired(options, truth)
         parts, missing = {}, 0
         for test, path in truth.items():
             matching = Matching(predictions_in(paths[test], options, partial(read_gqa, [path])), options.partial)
@@ -95,14 +95,17 @@ def _by_test(paths: Sequence[Path]) -> dict[str, Path]:
     return found
 
 
-def _paired(predictions: Sequence[Path], tests: Sequence[str]) -> tuple[dict[str, Path], str]:
-    """Two of the tests have the very same ids, so nothing in a prediction file could reveal a mix-up."""
-    if len(predictions) != len(tests) or len({path.resolve() for path in predictions}) != len(tests):
+def _paired(options: Namespace, truth: Mapping[str, Path]) -> tuple[dict[str, Path], str]:
+    """Two of the tests have the very same ids, so a file of ids and answers must name its test."""
+    paths, tests = options.predictions, list(truth)
+    if len(paths) != len(tests) or len({path.resolve() for path in paths}) != len(tests):
         raise UserError("Question ids repeat between GQA-SGL's files, so each needs a prediction file of its own.")
-    named = list(map(_test_in, predictions))
-    if set(named) == set(tests):
-        return _by_test(predictions), "name"
-    for path, name, test in zip(predictions, named, tests, strict=True):
-        if name not in (None, test):
-            raise UserError(f"{path} is named for {name}, but stands in the place of {test}.")
-    return dict(zip(tests, predictions, strict=True)), "position"
+    named = _by_test([path for path in paths if _test_in(path)])
+    if absent := [path for test, path in named.items() if test not in truth]:
+        raise UserError(f"{absent[0]} is named for a test that --truth lacks.")
+    truths, places = (
+        [partial(read_gqa, [path]) for path in truth.values()],
+        {x: [tests.index(t)] for t, x in named.items()},
+    )
+    ordered = files_in_place(paths, truths, options, tests, lambda path: places.get(path, ()))
+    return dict(zip(tests, ordered, strict=True)), "name" if len(named) == len(tests) else "content"

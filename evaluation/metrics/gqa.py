@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from compvqa.evaluation.metrics.gqa_grounding import AttentionGrounding
-from compvqa.evaluation.metrics.scorer import FILE, FILES, ExactMatch, add_file_arguments
+from compvqa.evaluation.metrics.scorer import FILE, FILES, ExactMatch, add_file_arguments, exact_match
 from compvqa.evaluation.metrics.scores import UNAVAILABLE, Matching, Mean, MeanPerKey
 from compvqa.sources.datasets.gqa import read_choices
 from compvqa.sources.errors import UserError
@@ -19,7 +19,7 @@ _COMMON_ATTRIBUTES = ["color", "material", "shape"]
 
 
 def gqa_score(question: Question, prediction: str) -> float:
-    return float(prediction == question.main_answer)
+    return exact_match(question, prediction)
 
 
 def score_gqa(
@@ -63,7 +63,7 @@ def score_gqa(
             breakdown.add(key, score)
         if question.group is not None:
             gold[question.group][question.main_answer] += 1
-            predicted[question.group][prediction] += 1
+            predicted[question.group][question.main_answer if score else prediction] += 1
         if score and (others := [other for other in question.entailed or [] if other != question.id]):
             entailments.append(others)
         if choices is not None:

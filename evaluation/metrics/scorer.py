@@ -10,6 +10,7 @@ from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scores import Matching, Mean
 from compvqa.sources.datasets import DataSet, Question
 from compvqa.sources.errors import UserError
+from compvqa.sources.questions.same_answer import with_accents_of
 from compvqa.sources.registry import DATA_SETS, data_set_class, load_class
 
 FILE: dict[str, Any] = {"type": Path, "metavar": "FILE"}
@@ -68,7 +69,13 @@ class ExactMatch(Scorer):
     """A prediction is right if it equals the question's main answer."""
 
     def score(self, question: Question, prediction: str) -> float:
-        return float(prediction == question.main_answer)
+        return exact_match(question, prediction)
+
+
+def exact_match(question: Question, prediction: str) -> float:
+    if not prediction.isascii():
+        prediction = with_accents_of([question.main_answer or ""], prediction)
+    return float(prediction == question.main_answer)
 
 
 def add_file_arguments(parser: ArgumentParser, **truth: Any) -> None:
@@ -79,7 +86,7 @@ def add_file_arguments(parser: ArgumentParser, **truth: Any) -> None:
 
 
 def add_partial_argument(parser: ArgumentParser) -> None:
-    parser.add_argument("--partial", action="store_true", help="score only the questions that have a prediction")
+    parser.add_argument("--partial", action="store_true", help="score only the questions that both files have")
 
 
 def scorer_class(data_set: type[DataSet]) -> type[Scorer]:

@@ -65,8 +65,6 @@ class Matching:
 
     def _complaint(self) -> str:
         text = f"{len(self._missing)} of {len(self._seen)} questions have no prediction ({some_of(self._missing)})."
-        if any(key.startswith("0") and key.lstrip("0") in self._predictions for key in self._missing):
-            return f"{text} Their ids seem to have lost a leading zero: write ids as strings."
         if len(self._missing) == len(self._seen):
             return f"{text} Are the predictions for another split?"
         return f"{text} Use --partial to score only the others." if self._offers_partial else text

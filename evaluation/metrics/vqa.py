@@ -1,18 +1,20 @@
 """VQA accuracy, under each of the normalisation rules that published figures use."""
 
+import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Mapping
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache
 from typing import Any, get_args
 
 from compvqa.evaluation.metrics.prediction_files import predictions_in
 from compvqa.evaluation.metrics.scorer import Scorer, add_file_arguments
 from compvqa.evaluation.metrics.scores import Matching, Mean, MeanPerKey
-from compvqa.sources.datasets.own import read_own_table
+from compvqa.sources.datasets.own.reader import TableReader
 from compvqa.sources.errors import UserError
 from compvqa.sources.io.rows.roles import named_columns
 from compvqa.sources.questions.question import Question
-from compvqa.sources.questions.same_answer import answer_key
+from compvqa.sources.questions.same_answer import answer_key, with_accents_of
 from compvqa.sources.questions.vqa_text import (
     MIN_ANNOTATORS,
     Rule,
@@ -35,6 +37,7 @@ def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> f
     legacy: the prediction always is; the answers only lose punctuation, unless all annotators agree.
     normalized: both sides always are.
     table: both sides always are, by `answer_key`, which also knows numbers and signs.
+    relaxed: ChartQA's rule, by `_is_close`.
     """
     if not question.answers:
         raise UserError(
@@ -42,9 +45,13 @@ def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> f
             "Use the official annotation file; LXMERT's files keep only soft targets."
         )
     prediction, answers = trimmed(prediction), question.answers
+    if not prediction.isascii():
+        prediction = with_accents_of(answers, prediction)
     unanimous = rule != "normalized" and len(set(answers if rule == "legacy" else map(trimmed, set(answers)))) == 1
     if rule == "table":
         matches = list(map(answer_key, answers)).count(answer_key(prediction))
+    elif rule == "relaxed":
+        matches = sum(_is_close(prediction, answer) for answer in answers)
     elif not unanimous:
         matches = list(map(without_punctuation if rule == "legacy" else comparable, answers)).count(
             comparable(prediction)
@@ -54,6 +61,15 @@ def vqa_score(question: Question, prediction: str, rule: Rule = "official") -> f
     else:
         matches = len(answers) * (trimmed(answers[0]) == prediction)
     return leave_one_out_score(matches, len(answers)) if len(answers) >= MIN_ANNOTATORS else float(matches > 0)
+
+
+def _is_close(prediction: str, answer: str) -> bool:
+    """A number may be off by 5%, and 20% is 0.2. Zero, and any other text, must match but for its letter case."""
+    with suppress(ValueError, ZeroDivisionError):
+        ours, true = (float(text[:-1]) / 100 if text.endswith("%") else float(text) for text in (prediction, answer))
+        if math.isfinite(true):
+            return abs(ours - true) / abs(true) <= 0.05
+    return prediction.lower() == answer.lower()
 
 
 def score_vqa(
@@ -104,9 +120,7 @@ class VqaScorer(Scorer):
         add_rule_argument(parser)
 
     def score_files(self, options: Namespace) -> dict[str, Any]:
-        def truth() -> Iterable[Question]:
-            return self._truth(options)
-
+        truth = cache(lambda: list(self._truth(options)))
         predictions = predictions_in(options.predictions, options, truth)
         return score_vqa(truth(), predictions, rule=options.rule, partial=options.partial)
 
@@ -121,9 +135,14 @@ class TableScorer(VqaScorer):
     def add_arguments(cls, parser: ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.set_defaults(rule="table")
-        text = "the truth's columns, as in image=photo answer=label; the roles are image, question, answer and id"
+        text = "the truth's columns, as in image=photo answer=label; the roles are image, question, answer, id, choices"
         parser.add_argument("--columns", nargs="+", default=[], metavar="ROLE=NAME", help=text)
 
+    def score_files(self, options: Namespace) -> dict[str, Any]:
+        options.truth_columns, options.truth_tables = named_columns(getattr(options, "columns", ())), options.truth
+        return super().score_files(options)
+
     def _truth(self, options: Namespace) -> Iterable[Question]:
-        named = getattr(options, "columns", ())
-        return read_own_table(named_columns(named), options.truth) if named else super()._truth(options)
+        if getattr(options, "columns", ()):
+            return TableReader(options.truth_columns, needs=["answer"])(options.truth)
+        return super()._truth(options)

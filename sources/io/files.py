@@ -3,18 +3,21 @@
 import gzip
 import io
 import os
+import re
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, AnyStr
 
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.limits import MAX_LINE_BYTES, ExpansionGuard
-from compvqa.sources.progress import notice
 
 _PACKED_SUFFIXES = ("", ".gz", ".zip")
+_UNICODE, _CODE_PAGES = ["utf-8", "utf-8-sig", "utf-16"], ["cp1252", "cp1250", "cp1251", "gb18030", "cp932"]
 
 
 def find_file(root: Path, *names: str) -> Path | None:
@@ -48,8 +51,7 @@ def locate(name: str, root: Path, key: str) -> Path:
 def open_utf8(path: Path) -> Iterator[IO[bytes]]:
     """Yield a Unicode file's text as a stream of UTF-8 bytes. The content decides the format, not the suffix."""
     with _unpacked(path) as stream:
-        encoding = _encoding(stream.peek(4)[:4], unmarked="utf-8")
-        if encoding == "utf-8":
+        if (encoding := _encoding(stream.peek(4)[:4], _UNICODE)) == "utf-8":
             yield stream
         else:
             import pyarrow as pa
@@ -58,28 +60,34 @@ def open_utf8(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_csv(path: Path, quiet: bool = False) -> Iterator[IO[str]]:
-    """Yield a table's text, which may also be in Windows-1252, as Excel saves it."""
+def open_csv(path: Path) -> Iterator[IO[str]]:
+    """Yield a table's text, which may also be in one of the code pages that Excel saves it in."""
     with _unpacked(path) as stream:
-        # ASCII lines say nothing. The first other one decides, so later damage to UTF-8 is an error, not a new guess.
-        sample = next((line for line in bounded_lines(stream, path, MAX_LINE_BYTES) if not line.isascii()), b"")
-    encoding = _encoding(sample, unmarked="cp1252")
-    with _unpacked(path) as stream:
-        if encoding == "cp1252" and not quiet:  # other code pages look the same, so only the user can tell
-            line = sample.decode(encoding).strip()
-            notice(f"Reading {path} as Windows-1252. If this line is garbled, save the file as UTF-8: {line!r:.300}")
-        yield io.TextIOWrapper(stream, encoding, newline="")
+        yield io.TextIOWrapper(stream, csv_encoding(path), newline="")
 
 
-def _encoding(sample: bytes, unmarked: str) -> str:
-    """`unmarked` is for bytes that have no byte-order mark and are not UTF-8."""
+def csv_encoding(path: Path) -> str:
+    """Judged by the first cells that are not ASCII, since English all around them would drown them out."""
+    with _unpacked(path) as stream:
+        lines = (line for line in bounded_lines(stream, path, MAX_LINE_BYTES) if not line.isascii())
+        cells = (cell for line in lines for cell in re.split(rb'[,;\t\r\n"]', line))
+        sample = dict.fromkeys(islice((cell for cell in cells if not cell.isascii() and len(cell) < 10_000), 300))
+    text = b" ".join([*sample, b""])
+    if sum("\ufffd" in cell.decode(errors="replace") for cell in sample) <= len(sample) / 2:
+        return _encoding(text, _UNICODE)  # a file that is mostly UTF-8 is damaged UTF-8, and in no code page
+    can_tell = len({byte for byte in text if byte > 127}) > 2
+    return _encoding(text, (_CODE_PAGES if can_tell else _CODE_PAGES[:1]) + _UNICODE)
+
+
+def _encoding(sample: bytes, allowed: list[str]) -> str:
+    """The first of `allowed` has a head start, since a few accents fit several code pages about equally well."""
     import chardet
 
-    allowed = ["utf-8", "utf-8-sig", "utf-16", unmarked]
-    found = chardet.detect(
-        sample, max_bytes=MAX_LINE_BYTES, include_encodings=allowed, no_match_encoding=unmarked, compat_names=False
+    found = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=allowed, no_match_encoding="utf-8", compat_names=False
     )
-    return found["encoding"] or "utf-8"  # None for binary data, which its reader recognises or refuses
+    best = max(found, key=lambda each: each["confidence"] * (2 if each["encoding"] == allowed[0] else 1))
+    return best["encoding"] or "utf-8"  # None for binary data, which its reader recognises or refuses
 
 
 @contextmanager
@@ -117,6 +125,11 @@ def bounded_lines(stream: IO[AnyStr], path: Path, limit: int) -> Iterator[AnyStr
 def read_lines(path: Path) -> list[str]:
     with open_utf8(path) as stream:
         return stream.read().decode().splitlines()
+
+
+def ends_inside_a_line(path: Path) -> bool:
+    with open_csv(path) as stream:
+        return not "".join(deque(iter(lambda: stream.read(1 << 20), ""), maxlen=1)).endswith(("\n", "\r", '"'))
 
 
 def is_workbook(path: Path) -> bool:

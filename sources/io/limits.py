@@ -1,6 +1,8 @@
 """Limits on users' files, far above real data, so that a broken file fails quickly and does not fill memory."""
 
 import io
+import re
+import zipfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +17,12 @@ MAX_NESTING = 200
 MAX_PIXELS = 80_000_000
 MAX_EXPANSION = 200  # VQA's annotations, the most repetitive real files, expand about 20 times
 EXPANSION_GRACE_BYTES = 256 << 20
+TEXT_GRACE_BYTES = 8 << 20  # less, since every byte of a text or a sheet is parsed
+MAX_SHEET_ROW_BYTES = 2 << 20  # as XML, which takes a hundred times that in memory
+MAX_SHEET_ROWS = 1 << 20  # Excel's own limit
+MAX_PARQUET_ROWS = 20_000_000
+MAX_COLUMNS = 1 << 14
+MAX_LIST_CHARACTERS = 100_000  # of a list that is written as text
 
 _DEPTH_CHANGE = np.zeros(256, np.int32)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
@@ -22,9 +30,32 @@ _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 _STRUCTURE = np.isin(np.arange(256), list(b'[]{},"'))
 
 
-def check_expansion(path: Path, unpacked: int, packed: int) -> None:
-    if unpacked > max(EXPANSION_GRACE_BYTES, MAX_EXPANSION * packed):
+def check_expansion(path: Path, unpacked: int, packed: int, grace: int | None = None) -> None:
+    if unpacked > max(grace or EXPANSION_GRACE_BYTES, MAX_EXPANSION * packed):
         raise UserError(f"{path} expands more than {MAX_EXPANSION} times. If that is right, unpack it yourself.")
+
+
+def check_count(path: object, count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise UserError(f"{path} has more than {limit:,} {things}.")
+
+
+def check_workbook(path: Path) -> None:
+    """openpyxl holds a whole row, or a whole shared text, in memory before it hands any of it over."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.file_size > max(TEXT_GRACE_BYTES, MAX_EXPANSION * member.compress_size):
+                raise UserError(f"{path} expands more than {MAX_EXPANSION} times. Save the sheet as CSV.")
+            if re.search(r"/worksheets/[^/]+$|sharedStrings", member.filename):
+                with archive.open(member) as stream:
+                    row_bytes = 0
+                    while block := stream.read(1 << 16):
+                        row_bytes = (
+                            0 if re.search(rb"</(\w+:)?(row|si)>|<(\w+:)?(row|hyperlink) ", block) else row_bytes
+                        )
+                        row_bytes += len(block)
+                        if row_bytes > MAX_SHEET_ROW_BYTES:
+                            raise UserError(f"{path} has a row of more than {MAX_SHEET_ROW_BYTES >> 20} MiB.")
 
 
 class ExpansionGuard(io.RawIOBase):
@@ -37,7 +68,7 @@ class ExpansionGuard(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         block = self._stream.read(len(buffer))
         self._unpacked += len(block)
-        check_expansion(self._path, self._unpacked, self._packed)
+        check_expansion(self._path, self._unpacked, self._packed, TEXT_GRACE_BYTES)
         buffer[: len(block)] = block
         return len(block)
 

@@ -1,35 +1,65 @@
-"""Reads predictions as the official formats and other tools write them, and pairs them with their questions."""
+"""Reads predictions as the official formats and other tools write them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from compvqa.sources.atomic import write_json
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.json_records import is_json_object, json_records, wrapped_lists
 from compvqa.sources.io.rows import file_kind, table_records
-from compvqa.sources.io.rows.cells import cell_text, id_text
+from compvqa.sources.io.rows.cells import cell_text, id_text, listed
 from compvqa.sources.io.rows.columns import NoSuchColumn, Record, plain, required_roles, roles_in
-from compvqa.sources.io.rows.pairing import Row, is_the_truth, pair_by_image, pair_by_position
-from compvqa.sources.questions.question import Question
+from compvqa.sources.io.rows.roles import ColumnSettings
 
-_IDS, _POSITIONS, _IMAGES = ("questionId", "id"), ("doc_id", "index"), ("image", "image_id", "image_path")
-_CERTAIN = ("prediction", "filtered_resps", "pred", "predicted_answer", "pred_answer", "model_answer", "predictions")
+_IDS, _POSITIONS, _IMAGES = ("questionId", "id"), ("doc_id", "index"), ColumnSettings().names()["image"]
+_CERTAIN = (
+    "prediction",
+    "filtered_resps",
+    "pred",
+    "predicted_answer",
+    "pred_answer",
+    "pred_ans",
+    "model_answer",
+    "predictions",
+)
 _LIKELY = ("result", "text", "response", "output")
 _DOUBTFUL = "answer"  # the prediction in VQA's format, and the truth in other tools'
-_ASKED, _TRUTHS = ("question", "query", "prompt", "input"), ("target", "answer")
+_ASKED, _PROMPTS = ("question", "sent"), ("query", "prompt", "input")
+_TRUTHS = ("target", "gt_ans", "gt_answer", "ground_truth", "gt", "answers")
 _NO_ANSWERS = ("score", "confidence", "probability", "logprob", *_IDS, *_POSITIONS, *_IMAGES)
-_SAMPLE, _MOST_WITHOUT_IDS = 1000, 1_000_000  # rows
+_SAMPLE = 1000  # rows
 
-Truth = Callable[[], Iterable[Question]]
+
+class Row(NamedTuple):
+    """A prediction's cell, with whatever its row repeats of the truth."""
+
+    place: str
+    key: str
+    prediction: Any
+    asked: Any
+    photos: tuple[Any, ...]
+    truth: Any
 
 
 def read_predictions(path: Path) -> dict[str, str]:
     """Question id to answer, from GQA's or VQA's result format, a table of the same, or an `{id: answer}` object."""
-    return PredictionFile(path).read()
+    file = PredictionFile(path)
+    rows = file.read()
+    if file.keys_are != "ids":
+        raise UserError(f"{path} has '{file.key_column}', but no question id. Name one with --id-column.")
+    return {row.key: predicted_text(row) for row in rows}
+
+
+def predicted_text(row: Row) -> str:
+    cell = row.prediction
+    while isinstance(items := listed(cell), list) and len(items) == 1:  # as lmms-eval wraps a reply
+        if items is not cell and not isinstance(items[0], str | list):
+            break
+        (cell,) = items
+    return cell_text(cell, row.place, "prediction")
 
 
 @dataclass
@@ -37,124 +67,111 @@ class PredictionFile:
     """A file of predictions from any tool.
 
     Attributes:
-        truth: gives the questions. They are read only to pair rows that have no id, or to tell a column from the truth.
         prediction_column, id_column: as the user named them.
+        truth_columns: the names of the truth's columns, which this file may repeat.
         notes: what was assumed in reading it.
+        key_column, keys_are, is_last: once it is read, what tells a row's question, and if a line ends in a prediction.
     """
 
     path: Path
-    truth: Truth | None = None
     prediction_column: str | None = None
     id_column: str | None = None
+    truth_columns: ColumnSettings = field(default_factory=ColumnSettings)
     notes: list[str] = field(default_factory=list)
+    key_column: str = ""
+    keys_are: Literal["ids", "positions", "content"] = "ids"
+    is_last: bool = False
 
-    def read(self) -> dict[str, str]:
-        """Question id to answer."""
+    def read(self, is_the_truth: Callable[[list[Row]], bool] | None = None) -> list[Row]:
+        """`is_the_truth` says whether what these rows take for predictions are the true answers."""
         try:
             records = self._records()
             head = list(islice(records, _SAMPLE))
             if not head:
                 raise UserError(f"{self.path} holds no predictions. Is it another split's file, or an empty one?")
-            header = list(dict.fromkeys(name for _, record in head for name in record))
-            keyed = self._with_ids(chain(head, records), header)
-            sample = list(islice(keyed, _SAMPLE))
-            column, predictions = self._prediction_column({key: record for key, _, record in sample}, header), {}
-            for key, place, record in chain(sample, keyed):
-                if key in predictions:
-                    raise UserError(f"{place}: question {key} is predicted twice. Keep one prediction.")
-                predictions[key] = _answer(_cell(record, column, place), place, column)
+            self._head, self._header = head, list(dict.fromkeys(name for _, record in head for name in record))
+            if not (keys := self._those_of(self._key_names())):
+                raise NoSuchColumn(f"{self.path} has no column '{self._key_names()[0]}'. It has: {self._all}.")
+            self.key_column = keys[0]
+            if self.key_column in self._those_of([*_POSITIONS, *_IMAGES, *_ASKED, self.truth_columns.image]):
+                self.keys_are = "positions" if self.key_column in self._those_of(_POSITIONS) else "content"
+            column = self._prediction_column(is_the_truth)
+            self.is_last = column == self._header[-1]
+            return list(self._rows(chain(head, records), column))
         except NoSuchColumn as error:
             raise UserError(f"{error} Name the columns with --id-column and --prediction-column.") from error
-        return predictions
 
-    @cached_property
-    def questions(self) -> list[Question]:
-        return list(self.truth()) if self.truth else []
+    @property
+    def _all(self) -> str:
+        return some_of(self._header, 20)
+
+    def _key_names(self) -> list[str]:
+        usual = [self.truth_columns.id, *_IDS, *_POSITIONS, self.truth_columns.image, *_IMAGES, *_ASKED]
+        return [self.id_column] if self.id_column else list(filter(None, usual))
+
+    def _those_of(self, names: Sequence[str | None]) -> list[str]:
+        return list(roles_in(self._header, {name: [name] for name in names if name}, self.path).values())
 
     def _records(self) -> Iterator[Record]:
-        columns = {
-            "id": (self.id_column,) if self.id_column else (*_IDS, *_POSITIONS, *_IMAGES),
-            "prediction": (self.prediction_column,) if self.prediction_column else (*_CERTAIN, _DOUBTFUL, *_LIKELY),
-        }
+        predictions = [self.prediction_column] if self.prediction_column else [*_CERTAIN, _DOUBTFUL, *_LIKELY]
         if _maps_ids_to_answers(self.path):
             for key, value in json_records(self.path):
-                yield f"{self.path}, key '{key}'", {columns["id"][0]: key, columns["prediction"][0]: value}
+                yield f"{self.path}, key '{key}'", {self.id_column or "id": key, predictions[0]: value}
             return
+        columns = {"id": self._key_names(), "prediction": predictions}
         for place, record in table_records(self.path, columns, list(columns)):
-            row = record.get("doc")  # lmms-eval once kept the data set's own row
-            own = (
-                {name: row[name] for name in (*_IDS, "question_id", self.id_column or "") if name in row}
-                if isinstance(row, dict)
-                else {}
+            row = record["doc"] if isinstance(record.get("doc"), dict) else {}  # lmms-eval's copy of the data set's row
+            yield (
+                place,
+                {name: row[name] for name in (*_IDS, "question_id", self.id_column or "") if name in row} | record,
             )
-            yield place, own | record
 
-    def _column(self, header: Sequence[str], names: Sequence[str]) -> str | None:
-        return roles_in(header, {"": names}, self.path).get("")
+    def _rows(self, records: Iterable[Record], column: str) -> Iterator[Row]:
+        own, seen = self.truth_columns, set[str]()
+        # One prompt for all rows is a template, and no question.
+        prompts = [name for name in self._those_of(_PROMPTS) if len({str(row.get(name)) for _, row in self._head}) > 1]
+        asked = next(iter(self._those_of([own.question, *_ASKED]) + prompts), "")
+        truth = next((name for name in self._those_of([own.answer, *_TRUTHS, _DOUBTFUL]) if name != column), "")
+        photos = self._those_of([own.image, *_IMAGES])
+        for place, record in records:
+            key = "" if self.keys_are == "content" else id_text(_cell(record, self.key_column, place), place, "id")
+            if key and key in seen:
+                raise UserError(f"{place}: question {key} is predicted twice. Keep one prediction.")
+            seen.add(key)
+            cell = _cell(record, column, place)
+            yield Row(place, key, cell, record.get(asked), tuple(map(record.get, photos)), record.get(truth))
 
-    def _with_ids(self, records: Iterable[Record], header: Sequence[str]) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        """Each record after its question's id and its place."""
-        names = (self.id_column,) if self.id_column else (*_IDS, *_POSITIONS, *_IMAGES)
-        if (column := self._column(header, names)) is None:
-            raise UserError(f"{self.path} has no column '{names[0]}'. It has: {some_of(header, 20)}. Use --id-column.")
-        keyed = ((id_text(_cell(record, column, place), place, column), place, record) for place, record in records)
-        by_image = plain(column) in map(plain, _IMAGES)
-        if not by_image and plain(column) not in map(plain, _POSITIONS):
-            return keyed
-        if self.truth is None:
-            raise UserError(f"{self.path} has '{column}', but no question id. Name one with --id-column.")
-        asked, truths = self._column(header, _ASKED), self._column(header, _TRUTHS)
-        if truths == self._column(
-            header, (self.prediction_column,) if self.prediction_column else (*_CERTAIN, _DOUBTFUL)
-        ):
-            truths = None
-        found = list(islice(keyed, _MOST_WITHOUT_IDS + 1))
-        if len(found) > _MOST_WITHOUT_IDS:
-            raise UserError(f"{self.path} has more than {_MOST_WITHOUT_IDS:,} rows, and no question ids.")
-        rows = [Row(place, key, record.get(asked or ""), record.get(truths or "")) for key, place, record in found]
-        ids = (
-            pair_by_image(rows, self.questions)
-            if by_image
-            else pair_by_position(rows, self.questions, column, bool(self.id_column))
-        )
-        return ((key, place, record) for key, (_, place, record) in zip(ids, found, strict=True))
-
-    def _prediction_column(self, sample: Mapping[str, dict[str, Any]], header: Sequence[str]) -> str:
-        """`sample` holds the first records, by question id."""
-
-        def those_of(names: Sequence[str]) -> list[str]:
-            return [column for name in names if (column := self._column(header, [name]))]
-
+    def _prediction_column(self, is_the_truth: Callable[[list[Row]], bool] | None) -> str:
         if self.prediction_column:
-            if named := those_of([self.prediction_column]):
+            if named := self._those_of([self.prediction_column]):
                 return named[0]
-            raise UserError(f"{self.path} has no column '{self.prediction_column}'. It has: {some_of(header, 20)}.")
-        certain, likely, doubtful = those_of(_CERTAIN), those_of(_LIKELY), self._column(header, [_DOUBTFUL])
+            raise UserError(f"{self.path} has no column '{self.prediction_column}'. It has: {self._all}.")
+        certain, likely = self._those_of(_CERTAIN), self._those_of(_LIKELY)
         if certain:
-            return self._only(certain[:1] if plain(certain[0]) == _CERTAIN[0] else certain, header)
-        if doubtful is None:
-            return self._only(likely, header)
-        harmless = those_of([*_NO_ANSWERS, _DOUBTFUL, self.id_column or _DOUBTFUL])
-        if len(set(harmless)) == len(header):
+            return self._only(certain[:1] if plain(certain[0]) == _CERTAIN[0] else certain)
+        if (doubtful := next(iter(self._those_of([_DOUBTFUL])), None)) is None:
+            return self._only(likely)
+        harmless = {*self._those_of([*_NO_ANSWERS, doubtful]), self.key_column}
+        if len(harmless) == len(self._header) or (self._those_of(_TRUTHS) and not likely):
             return doubtful
-        if self.truth is None:
-            return self._only([doubtful, *likely], header)
-        if not is_the_truth({key: record.get(doubtful) for key, record in sample.items()}, self.questions):
+        if is_the_truth is None:
+            return self._only([doubtful, *likely])
+        if not is_the_truth(list(self._rows(self._head, doubtful))):
             self.notes += [f"The predictions are taken from '{doubtful}', and not from '{name}'." for name in likely]
             return doubtful
-        answers = [name for name in likely if not str(next(iter(sample.values())).get(name)).rstrip().endswith("?")]
+        answers = [name for name in likely if not str(self._head[0][1].get(name)).rstrip().endswith("?")]
         if len(answers) != 1:
             raise UserError(
                 f"The column '{doubtful}' of {self.path} holds the true answers. Are truth and predictions swapped? "
-                f"Otherwise name the predictions with --prediction-column. The columns are: {some_of(header, 20)}."
+                f"Otherwise name the predictions with --prediction-column. The columns are: {self._all}."
             )
         self.notes.append(f"The predictions are taken from '{answers[0]}', since '{doubtful}' holds the true answers.")
         return answers[0]
 
-    def _only(self, candidates: Sequence[str], header: Sequence[str]) -> str:
+    def _only(self, candidates: Sequence[str]) -> str:
         if len(candidates) != 1:
             raise UserError(
-                f"Which column of {self.path} holds the predictions: {some_of(candidates or header, 20)}? "
+                f"Which column of {self.path} holds the predictions: {some_of(candidates, 20) or self._all}? "
                 "Name it with --prediction-column."
             )
         return candidates[0]
@@ -170,12 +187,6 @@ def _cell(record: dict[str, Any], column: str, place: str) -> Any:
     if column not in record:  # files that were joined may spell it in two ways
         column = required_roles(list(record), {column: [column]}, [column], place)[column]
     return record[column]
-
-
-def _answer(cell: Any, place: str, column: str) -> str:
-    while isinstance(cell, list) and len(cell) == 1:  # as lmms-eval wraps a reply
-        (cell,) = cell
-    return cell_text(cell, place, column)
 
 
 def write_predictions(path: Path, predictions: Mapping[str, str]) -> None:

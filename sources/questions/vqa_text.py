@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Literal
 
-Rule = Literal["official", "legacy", "normalized", "table"]
+Rule = Literal["official", "legacy", "normalized", "table", "relaxed"]
 
 MIN_ANNOTATORS = 4  # with fewer, agreement cannot reach full marks, so any of their answers is right
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'

@@ -92,7 +92,9 @@ def test_a_name_and_files_are_enough_for_a_benchmark(cli, commands):
     answers = Path("answers.json")
     answers.write_text(json.dumps({f"{card}-{c}": "yes" for card in range(30) for c in ("red", "green", "blue")}))
     flags = ["--data-set", "my_data.Cards", "--truth", "cards/negated.jsonl", "--predictions", answers, "--json"]
-    assert json.loads(cli("score", "my_benchmark.Negation", *flags)[1])["negated"] == pytest.approx(200 / 3)
+    assert "Use --partial" in cli("score", "my_benchmark.Negation", *flags)[2]
+    scores = json.loads(cli("score", "my_benchmark.Negation", *flags, "--partial")[1])
+    assert scores["negated"] == pytest.approx(200 / 3)
 
 
 @pytest.mark.parametrize(

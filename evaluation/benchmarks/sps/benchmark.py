@@ -15,7 +15,7 @@ from compvqa.evaluation.benchmarks.sps.redrawn import check_redrawn, redrawn_ima
 from compvqa.evaluation.benchmarks.sps.report import CONSISTENCY, SIDES, pair_columns, substitution_row
 from compvqa.evaluation.benchmarks.sps.scores import Scorer, harmonic_mean, score_sps
 from compvqa.evaluation.metrics.gqa import gqa_score
-from compvqa.evaluation.metrics.prediction_files import predictions_in
+from compvqa.evaluation.metrics.prediction_files import files_in_place, predictions_in
 from compvqa.evaluation.metrics.scorer import FILES
 from compvqa.evaluation.metrics.vqa import add_rule_argument, vqa_score
 from compvqa.evaluation.reports.run_records import Column, FinishedRun
@@ -149,8 +149,10 @@ class Sps(Benchmark):
         read = read_vqa_truth if is_vqa else read_gqa
         given = list(zip(options.truth, options.predictions, strict=True))
         truth = [list(read([path])) for path in options.truth]
-        predictions = [predictions_in(path, options, partial(read, [side])) for side, path in given]
         _check_order(given, truth)
+        truths, names = [side.copy for side in truth], [path.name for path in options.truth]
+        paths = files_in_place(options.predictions, truths, options, names, partial(_places_by_name, len(truth)))
+        predictions = [predictions_in(path, options, side) for path, side in zip(paths, truths, strict=True)]
         pairs = [
             score_sps((truth[a], truth[a + 1]), (predictions[a], predictions[a + 1]), score, options.correct)
             for a in range(0, len(truth), 2)
@@ -159,6 +161,16 @@ class Sps(Benchmark):
             return pairs[0]
         named = dict(zip(PAPER_PAIRS, pairs, strict=True))
         return harmonic_mean(named) | named
+
+
+def _places_by_name(count: int, path: Path) -> list[int]:
+    """The places that a prediction file may take, by the kind and the side that its name gives."""
+    name = path.name.lower().replace("-", "_")
+    kinds = [number for number, kind in enumerate(PAPER_PAIRS) if kind in name and count == 6] or range(count // 2)
+    side = re.findall(r"(?<![a-z])([ab])(?![a-z])", name) or re.findall(
+        r"^(?:p|preds?|predictions?|side)([ab])\.", name
+    )
+    return [2 * kind + "ab".index(letter) for kind in kinds for letter in side[-1:] or "ab"]
 
 
 def _check_order(given: Sequence[tuple[Path, Path]], truth: Sequence[Sequence[Question]]) -> None:

@@ -1,10 +1,13 @@
 """The data set `table`: which files make up a split, and which photo each cell stands for."""
 
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from compvqa.sources.cache import Digest, digest
+from compvqa.sources.atomic import write_text
+from compvqa.sources.cache import Digest, cache_folder, digest
 from compvqa.sources.datasets.own.reader import ColumnSettings, TableReader, read_own_table
 from compvqa.sources.datasets.vqa import VqaStyle, VqaStyleSettings
 from compvqa.sources.io.hub_tables import embedded_photos, table_files
@@ -14,7 +17,8 @@ from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.questions.vqa_text import Rule
 from compvqa.sources.vision.photos import Photos
 
-_READING = 2  # part of the cache key: raise it with any change to how a cell is understood
+# Part of the cache key. Raising one gives every table under it a new fingerprint: see `revisions`.
+_READING, _NEW_READING = 2, 3
 
 
 class OwnTableSettings(VqaStyleSettings):
@@ -37,6 +41,9 @@ class OwnTables(VqaStyle):
     def read(self, paths: Sequence[Path]) -> Iterator[Question]:  # type: ignore[override]
         return read_own_table(self.settings.columns, paths)
 
+    def read_truth(self, paths: Sequence[Path]) -> Iterator[Question]:
+        return TableReader(self.settings.columns, needs=["answer"])(paths)
+
     def default_root(self) -> Path:
         return Path()
 
@@ -49,8 +56,19 @@ class OwnTables(VqaStyle):
 
     def _table(self, paths: Sequence[Path], training: bool, renamed: Sequence[Mapping[str, str]] = ()) -> QuestionTable:
         reader = TableReader(self.settings.columns, training, bool(self.data.features.files), renamed)
-        reading = Digest(digest([_READING, training, reader.has_features, renamed]))
-        return self._converted(paths, reader, columns=reader.columns.model_dump(), reading=reading)
+
+        def converted(version: int) -> QuestionTable:
+            reading = Digest(digest([version, training, reader.has_features, renamed]))
+            return self._converted(paths, reader, columns=reader.columns.model_dump(), reading=reading)
+
+        table = converted(_READING)
+        report, checked = table.artefact.report, cache_folder() / "hashes" / f"{table.artefact.fingerprint}.unchanged"
+        if "read_anew" not in report and not checked.exists():  # a release converted it
+            deque(reader(paths), maxlen=0)
+            if not (report := reader.report)["read_anew"]:
+                with suppress(OSError):
+                    write_text(checked, "")
+        return converted(_NEW_READING) if report.get("read_anew") else table
 
     def _clashes(self, paths: Sequence[Path], training: bool) -> list[dict[str, str]]:
         """Tables in different folders may give one name to different photos. Those of later tables go by their path."""

@@ -3,19 +3,27 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from compvqa.sources.datasets.own.revisions import file_is_read_anew, row_is_read_anew
 from compvqa.sources.datasets.vqa import soft_targets
 from compvqa.sources.errors import UserError
 from compvqa.sources.io.hub_tables import picture_id
-from compvqa.sources.io.rows import table_records
-from compvqa.sources.io.rows.cells import cell_text, id_text, is_blank, listed
-from compvqa.sources.io.rows.columns import NoSuchColumn, either, required_roles
+from compvqa.sources.io.rows import file_kind, table_records
+from compvqa.sources.io.rows.cells import answers_in, id_text, is_blank, listed
+from compvqa.sources.io.rows.columns import Columns, NoSuchColumn, either, plain, required_roles
+from compvqa.sources.io.rows.conversations import question_in
 from compvqa.sources.io.rows.roles import ColumnSettings
 from compvqa.sources.questions.answers import commonest
+from compvqa.sources.questions.choices import ChoiceQuestion, Reading, choices_in, reading_of_answers, with_choices
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.same_answer import answer_key
+from compvqa.sources.questions.vqa_text import MIN_ANNOTATORS
+
+Cells = dict[str, Any]  # a row's cells, by column
+Roles = dict[str, str]  # the column of each role
 
 _MOST_SKIPPED = 0.5
 _HOW_TO_NAME = (
@@ -37,6 +45,7 @@ class TableReader:
         training: skip and count the rows that cannot be used. Otherwise such a row is an error.
         has_features: the images are known by id in feature files, so an id column goes before a file name's.
         renamed: for each file, the image cells that stand for another id.
+        needs: the roles that every row must fill. Scoring needs only the answer.
         report: the columns that were used, and the rows that were skipped.
     """
 
@@ -44,76 +53,131 @@ class TableReader:
     training: bool = False
     has_features: bool = False
     renamed: Sequence[Mapping[str, str]] = ()
+    needs: Sequence[str] = ("image", "question")
     report: dict[str, Any] = field(default_factory=dict)
 
     func = staticmethod(read_own_table)  # its name is part of the cache key
 
     def __call__(self, paths: Sequence[Path]) -> Iterator[Question]:
-        self.report |= {"skipped": 0, "first_skipped": None}
-        number = 0
+        self.report |= {"skipped": 0, "first_skipped": None, "columns": {}, "read_anew": False}
+        names, number = self.columns.names(), 0
+        if self.has_features and not self.columns.image:
+            names["image"] = tuple(sorted(names["image"], key=lambda name: name == "img_name"))
         for path, renamed in zip(paths, self.renamed or [{}] * len(paths), strict=True):
-            for place, row in self._rows(path):
+            table = _Table(path, names, self.columns.required(self.needs), self.training)
+            for place, cells, roles in table.rows():
                 number += 1
+                self.report["columns"] = roles | self.report["columns"]
+                self.report.setdefault("header", list(cells))
                 try:
-                    question = _question(row, place, number, needs_answer=self.training)
+                    question = self._question(table, place, cells, roles, number)
+                except _UnusableTable:
+                    raise
                 except UserError as fault:
                     if not self.training:
                         raise
                     self.report["skipped"] += 1
                     self.report["first_skipped"] = self.report["first_skipped"] or str(fault)
                     continue
+                self.report["read_anew"] = self.report["read_anew"] or row_is_read_anew(cells, roles, question)
                 question.image_id = renamed.get(question.image_id, question.image_id)
                 yield question
+            self.report["read_anew"] |= file_is_read_anew(path, self.report["columns"].values())
         if self.report["skipped"] > _MOST_SKIPPED * number:
             raise UserError(
                 f"{self.report['skipped']} of {number} training rows cannot be used. The first: "
-                f"{self.report['first_skipped']} Are these the right columns: {self.report.get('columns')}?"
+                f"{self.report['first_skipped']} Are these the right columns: {self.report['columns']}?"
             )
 
-    def _rows(self, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-        names, required = self.columns.names(), self.columns.required()
-        if self.has_features and not self.columns.image:
-            names["image"] = tuple(sorted(names["image"], key=lambda name: name == "img_name"))
-        answered = False
+    def _question(self, table: "_Table", place: str, cells: Cells, roles: Roles, number: int) -> Question:
+        row = {"id": number} | {role: cells[name] for role, name in roles.items()}
+        if empty := [role for role in ("id", *self.needs) if is_blank(row.get(role))]:
+            raise UserError(f"{place} has an empty {empty[0]}.")
+        image = "" if is_blank(row.get("image")) else picture_id(row["image"], place)
+        question = Question(id_text(row["id"], place, "id"), image, question_in(row.get("question"), place))
+        answers = answers_in(table.answer_cell(row.get("answer"), roles.get("answer", "")), place)
+        if choices := choices_in(cells, roles, place):
+            stem, label = question.text, next(iter(answers), "")
+            question = ChoiceQuestion(
+                question.id, image, with_choices(stem, choices), stem=stem, choices=choices, label=label
+            )
+            answers = [table.reading(answer, choices) or answer for answer in answers]
+        if not answers and self.training:
+            raise UserError(f"{place} has no answer.")
+        spellings: dict[str, Counter[str]] = defaultdict(Counter)
+        for answer in answers:
+            spellings[answer_key(answer)][answer] += 1
+        counts = Counter({commonest(each): each.total() for each in spellings.values()})
+        question.answers, question.targets, question.target_scores = (
+            answers,
+            list(counts),
+            soft_targets([*counts.values()]),
+        )
+        question.main_answer = max(filter(None, counts), key=counts.__getitem__, default=None)
+        return question
+
+
+class _UnusableTable(UserError):
+    """No fault of one row, which training could skip."""
+
+
+@dataclass
+class _Table:
+    """One file. Where a cell could mean two things, its whole column decides."""
+
+    path: Path
+    names: Columns
+    required: list[str]
+    needs_answers: bool
+
+    def rows(self) -> Iterator[tuple[str, Cells, Roles]]:
+        answered, cells = False, Cells()
         try:
-            for count, (place, record) in enumerate(table_records(path, names, required)):
+            for count, (place, cells) in enumerate(table_records(self.path, self.names, self.required)):
                 # Only the first row must have every column: a later one without is merely unusable.
-                roles = required_roles(list(record), names, required * (not count), place)
-                self.report["columns"] = roles | self.report.get("columns", {})
-                self.report.setdefault("header", list(record))
+                roles = required_roles(list(cells), self.names, () if count else self.required, place)
                 answered = answered or "answer" in roles
-                yield place, {role: record[name] for role, name in roles.items()}
-            if self.training and not answered and "header" in self.report:
-                found = ", ".join(self.report["header"])
-                raise NoSuchColumn(f"{path} has no column {either(names['answer'])}. It has: {found}.")
+                yield place, cells, roles
+            if self.needs_answers and cells and not answered:
+                raise NoSuchColumn(
+                    f"{self.path} has no column {either(self.names['answer'])}. It has: {', '.join(cells)}."
+                )
         except NoSuchColumn as error:
             raise UserError(f"{error} {_HOW_TO_NAME}") from error
 
+    def answer_cell(self, cell: Any, column: str) -> Any:
+        """Text in brackets may list annotators, or be one answer of several parts, as ChartQA's [4, 9] is."""
+        items = listed(cell)
+        if not isinstance(items, list):
+            return cell
+        if items is cell or plain(column).endswith("answers") or all(map(is_blank, items)):
+            return items
+        if any(isinstance(item, str | dict) for item in items):
+            return items if not self._has_real_lists or self._has_only_lists else cell
+        if self._has_real_lists or cell.startswith("("):
+            return cell
+        some_agree = len(items) >= MIN_ANNOTATORS and len(set(map(str, items))) < len(items)
+        return items if some_agree or self._has_only_lists else cell
 
-def _question(row: dict[str, Any], place: str, number: int, needs_answer: bool) -> Question:
-    if empty := [
-        role for role in ("id", "image", "question") if is_blank(row.get(role, number if role == "id" else ""))
-    ]:
-        raise UserError(f"{place} has an empty {empty[0]}.")
-    key = id_text(row["id"], place, "id") if "id" in row else str(number)
-    image = picture_id(row["image"], place) if isinstance(row["image"], dict) else id_text(row["image"], place, "image")
-    question = Question(
-        key, image.strip().replace("\\", "/"), " ".join(cell_text(row["question"], place, "question").split())
-    )
-    cell = listed(row.get("answer"))
-    given = (
-        each.get("answer") if isinstance(each, dict) else each for each in (cell if isinstance(cell, list) else [cell])
-    )
-    question.answers = ["" if is_blank(each) else cell_text(each, place, "answer").strip() for each in given]
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for answer in question.answers:
-        spellings[answer_key(answer)][answer] += 1
-    if not any(question.answers):
-        if needs_answer:
-            raise UserError(f"{place} has no answer.")
-        question.answers = []
-        return question
-    counts = Counter({commonest(each): each.total() for each in spellings.values()})
-    question.targets, question.target_scores = list(counts), soft_targets(list(counts.values()))
-    question.main_answer = max(filter(None, counts), key=counts.__getitem__)
-    return question
+    @cached_property
+    def _has_real_lists(self) -> bool:
+        return file_kind(self.path) in ("json", "parquet")
+
+    @cached_property
+    def _has_only_lists(self) -> bool:
+        column = (cells[roles["answer"]] for _, cells, roles in self.rows() if "answer" in roles)
+        return all(is_blank(cell) or isinstance(listed(cell), list) for cell in column)
+
+    @cached_property
+    def reading(self) -> Reading:
+        """How its answers name a choice."""
+        try:
+            rows = [
+                (place, answer, choices)
+                for place, cells, roles in self.rows()
+                if "answer" in roles and (choices := choices_in(cells, roles, place))
+                for answer in answers_in(self.answer_cell(cells[roles["answer"]], roles["answer"]), place)
+            ]
+            return reading_of_answers(rows)
+        except UserError as error:
+            raise _UnusableTable(error) from error

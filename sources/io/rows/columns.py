@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.io.limits import MAX_COLUMNS, check_count
 
 Columns = Mapping[str, Sequence[str]]  # a role, and the column names that may play it, best first
 Record = tuple[str, dict[str, Any]]  # a row's place in its file, and its cells by column name
@@ -27,6 +28,7 @@ def either(names: Sequence[str]) -> str:
 
 def roles_in(header: Sequence[str], columns: Columns, place: object) -> dict[str, str]:
     """The column of each role that has one. Names match in any case, and with or without separators."""
+    check_count(place, len(header), MAX_COLUMNS, "columns")
     roles, plain_header = {}, list(map(plain, header))
     for role, names in columns.items():
         if (name := next((plain(name) for name in names if plain(name) in plain_header), None)) is not None:

@@ -1,7 +1,5 @@
-"""Tables as JSON: a list of rows, wrapped or not, rows by id, columns as pandas writes them, and conversations."""
+"""Tables as JSON: a list of rows, wrapped or not, rows by id, or columns as pandas writes them."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -9,21 +7,16 @@ from typing import Any
 
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.json_records import is_json_object, json_records, wrapped_lists
-from compvqa.sources.io.rows.columns import Columns, Record, has_roles, numbered, plain, roles_in
-
-_ASKERS, _ANSWERERS = ("human", "user"), ("gpt", "assistant")
-_PLACEHOLDER = re.compile(r"\s*<image>\s*")
+from compvqa.sources.io.rows.columns import Columns, Record, has_roles, numbered, plain
+from compvqa.sources.io.rows.conversations import turns_in
 
 
 def json_table_records(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[Record]:
-    turns_of: Counter[str] = Counter()
     for place, row in _rows(path, columns, required):
         if isinstance(row, list):
             yield place, dict(zip(numbered(len(row)), row, strict=True))
         elif not isinstance(row, dict):
             raise UserError(f"{place}: expected an object, found {row!r:.60}.")
-        elif "question" in columns and "question" not in roles_in(list(row), columns, place) and _turns(row):
-            yield from _exchanges(place, row, turns_of)
         else:
             yield place, row
 
@@ -33,7 +26,7 @@ def _rows(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[tup
         return _listed(path, ())
     lists = wrapped_lists(path)
     starts: dict[str, Any] = {key: next(json_records(path, within=(key,)), (None, {}))[1] for key in lists}
-    fitting = [key for key, row in starts.items() if _turns(row) or has_roles(list(row), columns, required, path)]
+    fitting = [key for key, row in starts.items() if turns_in(row) or has_roles(list(row), columns, required, path)]
     if len(fitting) > 1:
         raise UserError(f"{path} holds several tables ({some_of(fitting)}). Save each as a file of its own.")
     entries = json_records(path)
@@ -44,7 +37,7 @@ def _rows(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[tup
     key, first = next(entries, ("", None))
     if first is None:
         return iter(())
-    if isinstance(first, dict) and (_turns(first) or not all(name.isdecimal() for name in first)):
+    if isinstance(first, dict) and (turns_in(first) or not all(name.isdecimal() for name in first)):
         return ((f"{path}, key '{key}'", _with_id(key, row)) for key, row in chain([(key, first)], entries))
     return _transposed(path, {str(key): first} | {str(name): value for name, value in entries})
 
@@ -72,31 +65,3 @@ def _transposed(path: Path, content: dict[str, Any]) -> Iterator[tuple[str, Any]
         if not isinstance(row, list) or len(row) != len(names):
             raise UserError(f"{path}, row {number} does not have {len(names)} cells.")
         yield f"{path}, row {number}", dict(zip(names, row, strict=True))
-
-
-def _turns(row: dict[str, Any]) -> list[Any]:
-    turns = row.get("conversations", row.get("messages"))
-    return turns if isinstance(turns, list) else []
-
-
-def _exchanges(place: str, row: dict[str, Any], turns_of: Counter[str]) -> Iterator[Record]:
-    """A row for each question of a conversation. Those after the first with an id get `-2`, `-3` and so on."""
-    pictures = row.get("image", row.get("images"))
-    shared = {name: value for name, value in row.items() if name not in ("conversations", "messages", "images")}
-    shared["image"] = pictures[0] if isinstance(pictures, list) and len(pictures) == 1 else pictures
-    exchanges: list[dict[str, Any]] = []
-    for turn in _turns(row):
-        if not isinstance(turn, dict):
-            raise UserError(f"{place}: a turn of the conversation should be an object, not {turn!r:.60}.")
-        speaker, text = turn.get("from", turn.get("role")), turn.get("value", turn.get("content"))
-        if speaker in _ASKERS:
-            exchanges.append(
-                {"question": _PLACEHOLDER.sub(" ", text) if isinstance(text, str) else text, "answer": None}
-            )
-        elif speaker in _ANSWERERS and exchanges:
-            exchanges[-1]["answer"] = text
-    for exchange in exchanges or [{"question": None}]:
-        if (key := shared.get("id")) is not None:
-            turns_of[str(key)] += 1
-            exchange["id"] = key if turns_of[str(key)] == 1 else f"{key}-{turns_of[str(key)]}"
-        yield place, shared | exchange

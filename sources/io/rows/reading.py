@@ -1,14 +1,15 @@
 """Tells a table's format from its content, and yields its rows."""
 
+import json
 import zipfile
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from compvqa.sources.errors import UserError, first_line
-from compvqa.sources.io.files import is_workbook, open_utf8
-from compvqa.sources.io.limits import check_expansion
+from compvqa.sources.io import limits
+from compvqa.sources.io.files import csv_encoding, is_workbook, open_csv, open_utf8
 from compvqa.sources.io.rows.columns import (
     HEADER_WITHIN,
     Columns,
@@ -20,8 +21,10 @@ from compvqa.sources.io.rows.columns import (
     positions_needed,
     required_roles,
 )
+from compvqa.sources.io.rows.conversations import by_exchange
 from compvqa.sources.io.rows.json_shapes import json_table_records
 from compvqa.sources.io.rows.separated import separated_records
+from compvqa.sources.progress import notice
 
 
 def file_kind(path: Path) -> str:
@@ -33,15 +36,26 @@ def file_kind(path: Path) -> str:
     return "parquet" if start.startswith(b"PAR1") else "json" if is_json else "csv"
 
 
+def code_page(path: Path) -> str | None:
+    """The encoding that was guessed for a table which is not in Unicode."""
+    return found if file_kind(path) == "csv" and not (found := csv_encoding(path)).startswith("utf") else None
+
+
+def code_page_notes(path: Path) -> list[str]:
+    if not (page := code_page(path)):
+        return []
+    with open_csv(path) as lines:
+        name, line = page.replace("cp125", "Windows-125"), next(each for each in lines if not each.isascii()).strip()
+    return [f"{path} is read as {name}. If this line is garbled, save the file as UTF-8: {line!r:.300}"]
+
+
 def table_records(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[Record]:
     """Each row's place, and all its cells by column name. The `required` roles show which row is the header."""
-    readers = {
-        "csv": separated_records,
-        "json": json_table_records,
-        "xlsx": _sheet_records,
-        "parquet": _parquet_records,
-    }
-    return readers[file_kind(path)](path, columns, required)
+    for note in code_page_notes(path):
+        notice(note)
+    kind, readers = file_kind(path), {"csv": separated_records, "json": json_table_records, "xlsx": _sheet_records}
+    records = _parquet_records(path) if kind == "parquet" else readers[kind](path, columns, required)
+    return by_exchange(records, columns) if "question" in columns else records
 
 
 def table_rows(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -51,13 +65,40 @@ def table_rows(path: Path, columns: Columns, required: Sequence[str]) -> Iterato
         yield place, {role: record[name] for role, name in roles.items()}
 
 
-def _parquet_records(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[Record]:
+def class_labels(path: Path) -> dict[str, list[str]]:
+    """Hugging Face stores a `ClassLabel` column as numbers, and the names that they stand for beside the schema."""
+    import pyarrow.parquet as pq
+
+    about = json.loads((pq.read_schema(path).metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features", {}).items()
+    inner = {name: each.get("feature", each) for name, each in features if isinstance(each, dict)}
+    return {
+        name: each["names"] for name, each in inner.items() if "names" in each and each.get("_type") == "ClassLabel"
+    }
+
+
+def _label(cell: Any, names: list[str]) -> Any:
+    if isinstance(cell, list):
+        return [_label(each, names) for each in cell]
+    return names[cell] if isinstance(cell, int) and 0 <= cell < len(names) else None  # -1 is unlabelled
+
+
+def _parquet_records(path: Path) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        rows = chain.from_iterable(batch.to_pylist() for batch in pq.ParquetFile(path).iter_batches(256))
-        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+        file, labels, size = pq.ParquetFile(path), class_labels(path), path.stat().st_size
+        limits.check_count(path, file.metadata.num_rows, limits.MAX_PARQUET_ROWS, "rows")
+        groups = [file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups)]
+        limits.check_expansion(path, sum(groups), size, limits.TEXT_GRACE_BYTES)
+        number = unpacked = 0
+        # Every row may repeat one value that fills its whole group.
+        for batch in file.iter_batches(min(256, 1 + limits.EXPANSION_GRACE_BYTES // max([1, *groups]))):
+            limits.check_expansion(path, unpacked := unpacked + batch.nbytes, size)
+            for row in batch.to_pylist():
+                named = {name: _label(row[name], names) for name, names in labels.items() if name in row}
+                yield f"{path}, row {(number := number + 1)}", row | named
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is truncated or is not Parquet ({first_line(error)}).") from error
 
@@ -67,8 +108,7 @@ def _sheet_records(path: Path, columns: Columns, required: Sequence[str]) -> Ite
     import openpyxl
 
     try:
-        with zipfile.ZipFile(path) as archive:
-            check_expansion(path, sum(member.file_size for member in archive.infolist()), path.stat().st_size)
+        limits.check_workbook(path)
         with path.open("rb") as file:
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
             found = [(sheet, start) for sheet in sheets if (start := _sheet_header(sheet, columns, required, path))]
@@ -78,6 +118,7 @@ def _sheet_records(path: Path, columns: Columns, required: Sequence[str]) -> Ite
                 raise UserError(f"{path} has such a table on {len(found)} sheets. Save each as a file of its own.")
             sheet, (skipped, header) = found[0]
             for number, row in enumerate(islice(sheet.values, skipped, None), skipped + 1):
+                limits.check_count(path, number, limits.MAX_SHEET_ROWS, "rows")
                 if any(cell not in (None, "") for cell in row):
                     cells = ["" if cell is None else cell for cell in (*row, *[None] * len(header))]
                     yield f"{path}, row {number}", dict(zip(header, cells, strict=False))

@@ -32,11 +32,16 @@ def separated_records(path: Path, columns: Columns, required: Sequence[str]) -> 
         skipped, separator, header = _find_header(head, columns, required, path)
         width = max(index for index, name in enumerate(header) if name) + 1
         body = chain(head[skipped:], lines)
-        if stray := _first_stray_quote(path, skipped, separator, width):
-            _check_quotes_may_be_text(path, separator, width, stray)
-        by_line = stray and separator in _OFTEN_UNQUOTED
-        rows = _each_line(body, skipped, separator) if by_line else _quoted(body, skipped, separator, path)
-        for number, row in rows:
+        stray = _first_stray_quote(path, skipped, separator, width)
+        if stray and separator not in _OFTEN_UNQUOTED:
+            if width > 2:  # the quote would join several rows into one, and only its writer knows if that is meant
+                raise UserError(
+                    f"{path}, line {stray} has a broken quote, or a cell that runs on into lines that look like rows. "
+                    'Write a quote inside a cell twice, and put the cell in quotes: "12"" wide".'
+                )
+            stray = None
+        joined = enumerate((line.split(separator) for line in body), skipped + 1)
+        for number, row in joined if stray else _quoted(body, skipped, separator, path):
             cells, place = [cell.strip() for cell in row], f"{path}, line {number}"
             if not any(cells) or cells[:width] == header[:width]:
                 continue
@@ -49,8 +54,8 @@ def separated_records(path: Path, columns: Columns, required: Sequence[str]) -> 
 
 
 @contextmanager
-def _lines(path: Path, quiet: bool = False) -> Iterator[Iterator[str]]:
-    with open_csv(path, quiet) as stream:
+def _lines(path: Path) -> Iterator[Iterator[str]]:
+    with open_csv(path) as stream:
         yield bounded_lines(stream, path, MAX_LINE_BYTES)
 
 
@@ -66,14 +71,10 @@ def _quoted(lines: Iterable[str], skipped: int, separator: str, path: Path) -> I
         raise UserError(f"{path}, line {skipped + reader.line_num} has a broken quote ({error}).") from error
 
 
-def _each_line(lines: Iterable[str], skipped: int, separator: str) -> Iterator[tuple[int, list[str]]]:
-    return enumerate((line.split(separator) for line in lines), skipped + 1)
-
-
 def _first_stray_quote(path: Path, skipped: int, separator: str, width: int) -> int | None:
     """If every line is a whole row as it stands, the first line with a quote that does not enclose a cell."""
     stray = None
-    with _lines(path, quiet=True) as lines:
+    with _lines(path) as lines:
         for number, line in enumerate(islice(lines, skipped, None), skipped + 1):
             if line.strip() and line.count(separator) < width - 1:
                 return None
@@ -83,15 +84,6 @@ def _first_stray_quote(path: Path, skipped: int, separator: str, width: int) -> 
                 except csv.Error:
                     stray = number
     return stray
-
-
-def _check_quotes_may_be_text(path: Path, separator: str, width: int, stray: int) -> None:
-    """In a CSV, such a quote would join several rows into one, and only its writer knows if that is meant."""
-    if separator not in _OFTEN_UNQUOTED and width > 2:
-        raise UserError(
-            f"{path}, line {stray} has a broken quote, or a cell that runs on into lines that look like rows. "
-            'Write a quote inside a cell twice, and put the cell in quotes: "12"" wide".'
-        )
 
 
 def _find_header(head: list[str], columns: Columns, required: Sequence[str], path: Path) -> tuple[int, str, list[str]]:

@@ -36,12 +36,22 @@ def test_each_test_is_scored_by_its_own_predictions_in_whatever_order_they_come(
     assert "Note: GQA-SGL has four tests" in cli("score", "sgl", "--truth", *files[0], "--predictions", *files[1])[1]
 
 
-def test_predictions_that_name_no_test_go_by_position(cli, files):
-    plain = [path.rename(path.with_name(f"{number}.json")) for number, path in enumerate(files[1])]
-    scores = score(cli, files[0], plain)
-    assert (scores["accuracy"], scores["paired_by"]) == (62.5, "position")
-    plain[0] = plain[0].rename(plain[0].with_name("exist_and.json"))
-    assert "stands in the place of verify_attr" in score(cli, files[0], plain)
+def test_predictions_that_name_no_test_are_never_paired_by_their_order(cli, files):
+    files[1][0] = files[1][0].rename(files[1][0].with_name("0.json"))
+    assert score(cli, files[0], files[1][::-1])["accuracy"] == 62.5  # the only test that is left
+    files[1][1] = files[1][1].rename(files[1][1].with_name("1.json"))
+    assert "answers which of verify_attr, query_relate, since" in score(cli, *files)
+
+
+@pytest.mark.parametrize("clue", ["ids", "questions"])
+def test_a_files_content_may_say_which_test_it_answers(cli, tmp_path, clue):
+    truth, predictions = [], []
+    for number, test in enumerate(TESTS):
+        key, text = (number, "Is it?") if clue == "ids" else (0, f"Is it {test}?")
+        truth.append(dump(tmp_path / f"test_{test}_base.json", [row(key, test, text=text)]))
+        predictions.append(dump(tmp_path / f"{number}.json", [{"id": key, "question": text, "prediction": test}]))
+    scores = score(cli, truth, [predictions[number] for number in (3, 1, 2, 0)])
+    assert (scores["accuracy"], scores["paired_by"]) == (100, "content")
 
 
 def test_what_would_mix_up_the_tests_is_refused(cli, files):

@@ -64,7 +64,7 @@ def test_an_object_named_twice_is_grounded_twice(score, tmp_path):
 
 def test_metrics_without_their_input_are_unavailable(score):
     assert score(predictions=PREDICTIONS[:4])["consistency"] == "unavailable"
-    scores = score(truth=[{"question_id": "1", "img_id": "i", "sent": "?", "label": {"red": 1.0}}])
+    scores = score("--partial", truth=[{"question_id": "1", "img_id": "i", "sent": "?", "label": {"red": 1.0}}])
     assert scores["accuracy"] == 100
     for name in ("binary", "open", "distribution", "validity", "plausibility", "grounding", "per_semantic"):
         assert scores[name] == "unavailable"
@@ -83,7 +83,8 @@ def test_a_missing_prediction_is_an_error_unless_partial(score):
 
 def test_ambiguous_predictions_are_refused(score):
     assert "question 1 is predicted twice" in score(predictions=PREDICTIONS + PREDICTIONS[:1])
-    assert "leading zero" in score(truth={"01": TRUTH["1"]}, predictions=[{"questionId": 1, "prediction": "red"}])
+    twins = {"01": TRUTH["1"], "001": TRUTH["1"]}
+    assert "no prediction" in score("--partial", truth=twins, predictions=[{"questionId": 1, "prediction": "red"}])
     assert "swapped" in score(predictions=TRUTH)
 
 
@@ -92,12 +93,15 @@ def test_ambiguous_predictions_are_refused(score):
     [("ctrl_muniter", (54.87, 73.77, 38.82, 2.08), 53.09, 44.97), ("m3p", (53.81, 72.08, 38.31, 2.62), 50.78, 41.96)],
 )
 def test_reference_scores(cli, samples, model, expected, head, tail):
-    def scores(truth):
+    def scores(truth, *flags):
         folder = samples / "gqa-testdev"
         files = ["--truth", folder / f"{truth}.json.gz", "--predictions", folder / f"predictions_{model}.json.gz"]
-        return json.loads(cli("score", "gqa", *files, "--json")[1])
+        return json.loads(cli("score", "gqa", *files, "--json", *flags)[1])
 
     testdev = scores("testdev_balanced_questions")
     assert tuple(round(testdev[name], 2) for name in ("accuracy", "binary", "open", "distribution")) == expected
     assert (testdev["count"], testdev["consistency"]) == (12_578, "unavailable")
-    assert [round(scores(f"ood_testdev_{part}")["accuracy"], 2) for part in ("head", "tail")] == [head, tail]
+    assert [round(scores(f"ood_testdev_{part}", "--partial")["accuracy"], 2) for part in ("head", "tail")] == [
+        head,
+        tail,
+    ]

@@ -19,6 +19,13 @@ from helpers import on_root, small
         ("No parking.", "no parking"),
         ('Answer: "A Teddy  bear".\nIt sits.', "teddy bear"),
         ("Left. The dog is by the door.", "left"),
+        ("<think>Blue? The answer is not blue.</think>\nAnswer: **red**", "red"),
+        ("It is warm.\n</think>\n\nRed.", "red"),
+        ("The cup is warm in tone.\n\n**Final answer:** Red", "red"),
+        ("It is warm, so the answer is \\boxed{red}.", "red"),
+        ("<think>Hm.</think><answer> Red </answer>", "red"),
+        ("<think>Red, or", ""),
+        ("Red\nQuestion: And the sky?\nAnswer: blue", "red"),
         ("3.5", "3.5"),
         ("A", "a"),
         ("", ""),
@@ -83,7 +90,7 @@ def test_an_evaluation_resumes_keeps_the_raw_text_and_records_its_rule(model, to
     scores, record = run.metrics()["testdev"], pq.read_table(run.path / "records/testdev.parquet").to_pylist()[1]
     assert len(asked) == len(questions) + 2
     assert (scores["accuracy"], scores["count"]) == (100, len(questions))
-    assert scores["normalisation"].startswith("short_answer_v1")
+    assert scores["normalisation"].startswith("short_answer_v2")
     assert record["raw_prediction"] == f" {record['prediction'].title()}."
 
 

@@ -69,7 +69,6 @@ def test_valid_utf8_is_never_read_as_anything_else(tmp_path_factory, text):
         pytest.param("id,answer\n1,café\n2,café".encode()[:-1], id="cut inside a character"),
         pytest.param("id,answer\n1,café\n".encode() + b"2,caf\xe9\n", id="two encodings"),
         pytest.param(b"\xef\xbb\xbfid,answer\n1,caf\xe9\n", id="marked as UTF-8"),
-        pytest.param("id,answer\n1,猫、犬\n".encode("shift_jis"), id="not in Windows-1252"),
         pytest.param("id,answer\n1,cat\n".encode("utf-16")[:-1], id="cut UTF-16"),
         pytest.param(json.dumps({"1": FILLER}).encode("utf-16") + b"\n", id="cut UTF-16 JSON"),
         pytest.param('{"1": "café"}'.encode("cp1252"), id="JSON must be Unicode"),

@@ -137,6 +137,7 @@ def test_gqa_scores_add_up_and_ignore_row_order(rows, random):
 
 def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "EXPANSION_GRACE_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "TEXT_GRACE_BYTES", 1 << 20)
     files = {
         "nests more than": b"[" * 100_000,
         "longer than 16 MiB": b"id,answer\n1," + b"x" * (17 << 20),
