@@ -1,5 +1,7 @@
 """Folders with small random weights of transformers' own classes, and their families' own processors."""
 
+import json
+
 import tokenizers
 import torch
 import transformers as hf
@@ -145,3 +147,32 @@ def saved(folder, family, *arguments):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
+
+
+def saved_mbart(folder):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "?", *"abcdefghijklmnopqrstuvwxyzI"]
+    tokenizer = hf.MBart50Tokenizer(vocab=[(piece, -1.0) for piece in pieces])
+    sizes = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    torch.manual_seed(0)
+    config = hf.MBartConfig(
+        vocab_size=len(tokenizer), d_model=8, decoder_start_token_id=2, init_std=1.0, scale_embedding=True, **sizes
+    )
+    model = hf.MBartForConditionalGeneration(config)
+    model.final_logits_bias[0, 4 : len(pieces) + 1] = 20  # it writes letters, which decoding keeps
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def saved_clip(folder):
+    import open_clip
+    from safetensors.torch import save_file
+
+    vision = {"image_size": 32, "layers": 1, "width": 64, "patch_size": 8}
+    config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": {"width": 8, "heads": 1, "layers": 1, "vocab_size": 9}}
+    torch.manual_seed(0)
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    return f"'local-dir:{folder}'"

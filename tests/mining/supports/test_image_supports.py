@@ -1,15 +1,14 @@
-import json
 import shutil
 
 import numpy as np
 import pytest
-import torch
 
 from compvqa.config import load_experiment
 from compvqa.mining.encoders import neighbours
 from compvqa.preparation import checked_corpus, mine
 from compvqa.sources.errors import UserError
 from helpers import on_root, small
+from small_models import saved_clip
 
 
 def prepared(*overrides):
@@ -31,23 +30,11 @@ def test_supports_equal_a_brute_force_search_of_the_training_images(monkeypatch,
         np.testing.assert_allclose(vectors[found] @ vectors[image], best[:128], atol=1e-6)
 
 
-def small_clip(folder):
-    import open_clip
-    from safetensors.torch import save_file
-
-    vision = {"image_size": 32, "layers": 1, "width": 64, "patch_size": 8}
-    config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": {"width": 8, "heads": 1, "layers": 1, "vocab_size": 9}}
-    torch.manual_seed(0)
-    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    return f"'local-dir:{folder}'"
-
-
 @pytest.mark.parametrize("library", ["open_clip", "timm", "transformers"])
 def test_each_library_finds_a_copied_photo_first(library, toy_copy, tmp_path):
     (tmp_path / "clip").mkdir()
     named = {"timm": "resnet18.a1_in1k", "transformers": "facebook/dinov2-small"}
-    model = named.get(library) or small_clip(tmp_path / "clip")
+    model = named.get(library) or saved_clip(tmp_path / "clip")
     shutil.copy(toy_copy / "images/1000003.jpg", toy_copy / "images/1000011.jpg")
     result = prepared(*on_root(toy_copy), f"mining.image_supports.encoder={{library: {library}, model: {model}}}")
     assert result.mined["image_supports"].array("supports")[[3, 11], 0].tolist() == [11, 3]
@@ -62,7 +49,7 @@ def test_the_default_encoder_is_a_published_clip():
 
 
 def test_clip_without_weights_is_refused(toy_copy, tmp_path):
-    model = small_clip(tmp_path)
+    model = saved_clip(tmp_path)
     (tmp_path / "open_clip_model.safetensors").unlink()
     with pytest.raises(UserError, match="Cannot load the model"):
         prepared(*on_root(toy_copy), f"mining.image_supports.encoder={{library: open_clip, model: {model}}}")

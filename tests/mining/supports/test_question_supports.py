@@ -5,8 +5,6 @@ from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
-import torch
-from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
 
 from compvqa.mining import Mine
 from compvqa.mining.supports import translation
@@ -16,6 +14,7 @@ from compvqa.preparation import checked_corpus, mine
 from compvqa.sources.errors import UserError
 from compvqa.sources.io.packed_texts import Texts
 from helpers import dump, on_root, small
+from small_models import saved_mbart
 
 ORIGINAL = "What color is the dog on the left?"
 
@@ -179,21 +178,7 @@ def test_paraphrases_are_shown_once_and_a_stored_language_code_is_dropped(cold_c
 
 @pytest.fixture(scope="module")
 def small_mbart(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mbart")
-    pieces = ["<unk>", "<s>", "</s>", "▁", "?", *"abcdefghijklmnopqrstuvwxyzI"]
-    tokenizer = MBart50Tokenizer(vocab=[(piece, -1.0) for piece in pieces])
-    sizes = {
-        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
-    }
-    torch.manual_seed(0)
-    config = MBartConfig(
-        vocab_size=len(tokenizer), d_model=8, decoder_start_token_id=2, init_std=1.0, scale_embedding=True, **sizes
-    )
-    model = MBartForConditionalGeneration(config)
-    model.final_logits_bias[0, 4 : len(pieces) + 1] = 20  # it writes letters, which decoding keeps
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    return saved_mbart(tmp_path_factory.mktemp("mbart"))
 
 
 def test_mbart_goes_out_and_back_through_24_language_codes(small_mbart, monkeypatch):
