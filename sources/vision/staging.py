@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from filelock import FileLock
 
 from compvqa.sources.cache import Artefact
 from compvqa.sources.cache.checksums import checksums_of, first_damaged
+from compvqa.sources.cache.entries import Entry
 from compvqa.sources.errors import UserError
+from compvqa.sources.io.download import check_free_space
 from compvqa.sources.progress import progress
 from compvqa.sources.vision.store import VisualStore
 
@@ -19,12 +22,14 @@ def staged(store: VisualStore, target: str) -> VisualStore:
     folder = os.path.expandvars(target)
     if "$" in folder:
         raise UserError(f"data.features.stage_to is '{target}', but that variable is not set here.")
-    parts = [_copy(part, Path(folder).expanduser() / "compvqa") for part in store.parts]
+    place = Path(folder).expanduser() / "compvqa"
+    parts = [_copy(part, place, store.parts[number + 1 :]) for number, part in enumerate(store.parts)]
     build, (_, *others) = store.__reduce__()  # as a loader's worker rebuilds it, so that it keeps its class
     return build(parts, *others)
 
 
-def _copy(part: Artefact, folder: Path) -> Artefact:
+def _copy(part: Artefact, folder: Path, later: Sequence[Artefact]) -> Artefact:
+    """There must be room for the `later` parts too."""
     copy = folder / part.folder.name
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(copy.with_suffix(".lock")):
@@ -33,9 +38,9 @@ def _copy(part: Artefact, folder: Path) -> Artefact:
             work, files = copy.with_suffix(".partial"), list(part.folder.iterdir())
             shutil.rmtree(work, ignore_errors=True)
             work.mkdir()
-            size = sum(path.stat().st_size for path in files)
-            if shutil.disk_usage(folder).free < size:
-                raise UserError(f"{folder} has no room for {size / 1e9:.1f} GB. Change data.features.stage_to.")
+            size = Entry(part.folder).size
+            rest = sum(Entry(each.folder).size for each in later if not (folder / each.folder.name).exists())
+            check_free_space(folder, size + rest, "The staged copy", "data.features.stage_to=FOLDER")
             with progress(None, "staging features", total=size, unit="B", unit_scale=True) as bar:
                 for path in files:
                     with path.open("rb") as source, (work / path.name).open("wb") as destination:

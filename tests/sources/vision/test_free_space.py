@@ -12,6 +12,7 @@ from compvqa.costs.remaining import remaining_work
 from compvqa.mining.encoders import feature_extraction
 from compvqa.preparation import checked_corpus
 from compvqa.sources.errors import UserError
+from compvqa.sources.vision.staging import staged
 from compvqa.sources.vision.store import ExtractedStore
 from helpers import on_root, small
 
@@ -44,14 +45,24 @@ def test_a_files_images_count_also_if_it_is_packed_and_no_question_is_about_them
     assert len(checked_corpus(experiment).store.image_ids) == 2 * len(rows)
 
 
+def extract(photos):
+    def encode(pictures):
+        return [(np.ones((1, 496)), np.array([[0, 0, 1, 1]])) for _ in pictures]
+
+    by_id = {path.stem: path for path in photos}
+    return feature_extraction.extracted("test", lambda: encode, 2, "float16", ExtractedStore, [by_id])
+
+
+def test_all_parts_must_fit_before_one_is_staged(toy_copy, cold_cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(feature_extraction, "_PART_SIZE", 10)
+    store = extract(sorted(toy_copy.glob("images/*.jpg")))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=25_000))  # two parts of three
+    with pytest.raises(UserError, match=r"staged copy needs.*stage_to"):
+        staged(store, str(tmp_path / "node"))
+    assert not list(tmp_path.glob("node/**/*.bin"))
+
+
 def test_all_parts_that_are_left_must_fit_before_photos_are_encoded(toy_copy, disk, monkeypatch):
-    def extract(photos):
-        def encode(pictures):
-            return [(np.ones((1, 496)), np.array([[0, 0, 1, 1]])) for _ in pictures]
-
-        by_id = {path.stem: path for path in photos}
-        return feature_extraction.extracted("test", lambda: encode, 2, "float16", ExtractedStore, [by_id])
-
     monkeypatch.setattr(feature_extraction, "_PART_SIZE", 10)
     photos, each = sorted(toy_copy.glob("images/*.jpg")), 2 * 496 + 16
     disk.size = 30 * each - 1
