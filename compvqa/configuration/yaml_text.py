@@ -33,7 +33,7 @@ def read_yaml(path: Path, literal: bool = False) -> DictConfig:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     try:
         text = checked(text, str(path), literal)
-        values = OmegaConf.load(io.BytesIO(text), max_yaml_expanded_nodes=MAX_VALUES)  # type: ignore[arg-type]
+        values = OmegaConf.load(io.BytesIO(text), max_yaml_expanded_nodes=MAX_VALUES)
     except yaml.reader.ReaderError as error:
         raise UserError(f"{path} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:

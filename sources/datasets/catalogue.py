@@ -46,16 +46,6 @@ class Archive:
         return self.url.rpartition("/")[2]
 
 
-def lxmert_features(folder: str, name: str) -> Archive:
-    """The zip of one TSV file of LXMERT's region features."""
-    elsewhere = (
-        "The README of airsplay/lxmert on GitHub links a Google Drive copy of the features: "
-        f"put its folder {folder}, with the .tsv files, in the data root."
-    )
-    url = f"https://nlp.cs.unc.edu/data/lxmert_data/{folder}/{name}.zip"
-    return Archive(url, "features", f"{name}.tsv", elsewhere=elsewhere)
-
-
 def downloadable() -> list[str]:
     return [name for name in DATA_SETS if data_set_class(name).archives]
 

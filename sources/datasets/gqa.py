@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from compvqa.sources.atomic import write_json
-from compvqa.sources.datasets.catalogue import Archive, lxmert_features
+from compvqa.sources.datasets.catalogue import Archive
 from compvqa.sources.datasets.data_set import DataSet, Server
 from compvqa.sources.datasets.plugin import Alternatives
 from compvqa.sources.errors import UserError
@@ -75,6 +75,16 @@ def _add_annotations(question: Question, record: dict[str, Any]) -> None:
 
 def write_gqa_predictions(path: Path, predictions: Mapping[str, str]) -> None:
     write_json(path, [{"questionId": key, "prediction": answer} for key, answer in predictions.items()], None)
+
+
+def lxmert_features(folder: str, name: str) -> Archive:
+    """The zip of one TSV file of LXMERT's region features."""
+    elsewhere = (
+        "The README of airsplay/lxmert on GitHub links a Google Drive copy of the features: "
+        f"put its folder {folder}, with the .tsv files, in the data root."
+    )
+    url = f"https://nlp.cs.unc.edu/data/lxmert_data/{folder}/{name}.zip"
+    return Archive(url, "features", f"{name}.tsv", elsewhere=elsewhere)
 
 
 def _splits() -> dict[str, Alternatives]:

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from compvqa.sources.datasets.author_labels import AUTHOR_FILES, read_author_labels, rows_by_authors
-from compvqa.sources.datasets.catalogue import Archive, lxmert_features
+from compvqa.sources.datasets.catalogue import Archive
 from compvqa.sources.datasets.data_set import Server
+from compvqa.sources.datasets.gqa import lxmert_features
 from compvqa.sources.datasets.plugin import Found
 from compvqa.sources.datasets.vqa import VISUAL_GENOME_FILES, VqaStyle, VqaStyleSettings, read_vqa_truth
 from compvqa.sources.io.files import find_file
