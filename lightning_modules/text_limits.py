@@ -4,6 +4,7 @@ The one exception is the recipes' own. On data like GQA and VQA they cut the few
 scores include that. See docs/backbones.md.
 """
 
+import heapq
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -16,14 +17,16 @@ import pyarrow.compute as pc
 from compvqa.datamodules import Tokeniser
 from compvqa.evaluation.metrics.free_text import short_answer
 from compvqa.lightning_modules.backbone import Backbone
+from compvqa.sources.cache import Artefact
 from compvqa.sources.corpus import Corpus
 from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.errors import UserError, some_of
+from compvqa.sources.io.packed_texts import Texts
 from compvqa.sources.progress import notice, progress
 from compvqa.sources.questions.same_answer import answer_key
 
-# In percent of a split. The recipes cut at most a tenth of GQA, and under a thousandth of VQA's answers is odd.
-_MOST_CUT, _MOST_CONFUSED, _MOST_SHORTENED, _MOST_LOST = 20, 5, 5, 1
+# In percent of a split. The recipes cut up to 15% of GQA, and under a thousandth of VQA's answers is odd.
+_MOST_CUT, _MOST_CONFUSED, _MOST_SHORTENED, _MOST_LOST = 30, 5, 5, 1
 _LONGEST_PUBLISHED = 250  # characters; the benchmarks' questions have up to about 30 words
 _LONGEST_ANSWER = 512  # tokens
 _SAMPLE = 5000  # rows
@@ -86,9 +89,24 @@ def fit_to_questions(backbone: Backbone, corpus: Corpus, splits: Sequence[str]) 
     if _follows_a_recipe(data):  # its limit is given up, so no split is cut
         for split in cut:
             tokeniser = _with_room(tokeniser, key, corpus.tables[split].distinct_texts()[0], f"questions of {split}")
-    before, after = backbone.tokeniser.max_tokens, tokeniser.max_tokens
-    notice(f"backbone.{key} is raised from {before} to {after}, to cut no question.")
-    backbone.tokeniser, backbone.settings = tokeniser, backbone.settings.model_copy(update={key: after})
+    _raise_limit(backbone, tokeniser.max_tokens, "question")
+
+
+def fit_to_mined(backbone: Backbone, corpus: Corpus, mined: Mapping[str, Artefact]) -> None:
+    """A paraphrase may be longer than any question. Nothing is refused, since the mining is done."""
+    if corpus.settings.whole_texts is False or _follows_a_recipe(corpus.settings):
+        return
+    texts = (text for each in mined.values() for text in Texts.found_in(each.folder))
+    longest = max(map(backbone.tokeniser.length, heapq.nlargest(_SAMPLE, texts, key=len)), default=0)
+    if (needed := min(longest, backbone.tokeniser.capacity)) > backbone.tokeniser.max_tokens:
+        _raise_limit(backbone, needed, "paraphrase")
+
+
+def _raise_limit(backbone: Backbone, tokens: int, what: str) -> None:
+    key = backbone.question_limit
+    notice(f"backbone.{key} is raised from {backbone.tokeniser.max_tokens} to {tokens}, to cut no {what}.")
+    backbone.tokeniser = backbone.tokeniser.with_limit(tokens)
+    backbone.settings = backbone.settings.model_copy(update={key: tokens})
 
 
 def tokeniser_for(backbone: Backbone, texts: Sequence[str], data: CorpusSettings | None) -> Tokeniser:

@@ -13,6 +13,7 @@ from compvqa.datamodules import VqaDataModule
 from compvqa.datamodules.plan import AuxiliarySettings, as_steps
 from compvqa.datamodules.trainers import planned_task_steps
 from compvqa.lightning_modules import VqaModule
+from compvqa.lightning_modules.text_limits import fit_to_mined
 from compvqa.preparation import (
     look_up_words,
     mine,
@@ -40,6 +41,8 @@ def plan_fit(data: VqaDataModule, module: VqaModule, trainer: Trainer, experimen
         regulariser.check_backbone(module.backbone)
     experiment = _with_an_auxiliary_step(experiment, corpus, trainer)
     prepared = mine(experiment, corpus)
+    fit_to_mined(module.backbone, corpus, prepared.mined)
+    data.tokeniser = module.backbone.tokeniser
     look_up_words(module.backbone, corpus, prepared.mined)
     planned = plan_training(experiment, prepared, module.backbone)
     if corpus.holdout:

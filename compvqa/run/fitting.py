@@ -22,7 +22,7 @@ from compvqa.evaluation.metrics.scorer import numeric_scores, scorer_of
 from compvqa.launch.trainer import accumulation, build_trainer
 from compvqa.lightning_modules import Backbone, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION
-from compvqa.lightning_modules.text_limits import limits_of
+from compvqa.lightning_modules.text_limits import fit_to_mined, limits_of
 from compvqa.preparation import Prepared, history_of, look_up_words, on_local_disk, plan_training, run_length
 from compvqa.run.answering import EvaluationProgress
 from compvqa.run.folder import RunFolder
@@ -66,6 +66,8 @@ class Fitting:
         self._ended_early = last is not None and _stopped_early(last, run_length(experiment, corpus))
         # A resumed run may change the settings that affect no result. The limits stay as its data raised them.
         backbone.settings = experiment.backbone_settings.model_copy(update=limits_of(backbone))
+        if not last:
+            fit_to_mined(backbone, corpus, prepared.mined)
         look_up_words(backbone, corpus, prepared.mined)
         if backbone.settings.compile:
             notice("backbone.compile is set, so the first steps take minutes.")

@@ -10,7 +10,7 @@ import torch
 from lightning import Callback, Trainer
 
 import small_models as families
-from cards import COLOURS, FEATURES, NUMBERS, accuracy, experiment, fit, notes, rows_of, write_table
+from cards import COLOURS, FEATURES, NUMBERS, QUESTION, accuracy, experiment, fit, notes, rows_of, write_table
 from compvqa.config import load_experiment
 from compvqa.datamodules import Loader, TableDataModule, Tokeniser
 from compvqa.evaluating import evaluate_initial_weights, evaluate_run
@@ -83,6 +83,13 @@ def test_one_long_question_in_a_table_is_not_cut(cards):
     write_table("train.csv", [*rows_of(range(12)), *rows_of([0], "the " * 15 + "dog")])
     chosen = experiment(FEATURES)
     assert initial_backbone(chosen, checked_corpus(chosen)).tokeniser.max_tokens == 16
+
+
+def test_a_paraphrase_is_read_whole(cards):
+    longer = "What colour is the card that can be seen in the middle of this small and rather plain photo?"
+    Path("paraphrases.jsonl").write_text(json.dumps({"question": QUESTION, "paraphrases": [longer]}))
+    run = fit(FEATURES, "regularisers.sups={modality: question, k_q: 1}", "trainer.max_steps=1")
+    assert run.checkpoint("last")["compvqa"]["backbone"]["max_tokens"] == len(longer.split())
 
 
 def test_an_evaluation_reads_longer_questions_than_training_had(cards):
