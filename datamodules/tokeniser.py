@@ -25,8 +25,8 @@ class Tokeniser:
     """Wraps a `tokenizers.Tokenizer`, given as its JSON.
 
     Attributes:
-        max_tokens: questions are cut to this length. It is raised where they are longer, up to `capacity`.
-        capacity: the most tokens that the model's weights can read; by default `max_tokens`.
+        max_tokens: questions are cut to this length. Data with longer ones raises it, or is refused.
+        capacity: how far it may be raised; by default not at all. The backbone's settings then need `max_tokens`.
         pad_id: the id of the padding token.
         mask_id: the id of the token that hides a word.
     """

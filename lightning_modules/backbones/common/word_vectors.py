@@ -35,7 +35,7 @@ class WordSettings(BackboneSettings):
     glove: Text | None = "https://nlp.stanford.edu/data/glove.840B.300d.zip"
     extra_words: Text | None = None  # a text file of words to add to the vocabulary of the training questions
     word_width: PositiveInt = 300  # the width of the word embeddings, which must be that of the GloVe vectors
-    max_tokens: PositiveInt = 14  # questions are cut to this many words
+    max_tokens: PositiveInt = 14  # the most words in a question; see `data.whole_texts`
 
 
 class WordBackbone(ClassifierBackbone):

@@ -32,7 +32,7 @@ class LxmertSettings(BackboneSettings):
     # The architecture, for random weights only, as in transformers' `LxmertConfig`; the defaults are LXMERT-base.
     size: LxmertSize | None = None
     tokeniser: Text = "google-bert/bert-base-uncased"  # a hub name, a saved folder or a vocab.txt
-    max_tokens: int = Field(20, ge=3, le=512)  # questions are cut to this many tokens, counting [CLS] and [SEP]
+    max_tokens: int = Field(20, ge=3, le=512)  # the most tokens in a question, counting [CLS] and [SEP]
     dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability
 
     @model_validator(mode="after")

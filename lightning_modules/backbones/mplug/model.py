@@ -71,7 +71,7 @@ class MplugSettings(GenerativeSettings):
     variant: Literal["base", "large"] = "base"  # which of the published architectures to build
     size: MplugSize | None = None  # an architecture to build in place of the variant's; the defaults are mPLUG-base
     tokeniser: Text | None = "google-bert/bert-base-uncased"
-    max_tokens: int = Field(25, ge=3, le=512)  # questions are cut to this many tokens, counting [CLS] and [SEP]
+    max_tokens: int = Field(25, ge=3, le=512)  # the most tokens in a question, counting [CLS] and [SEP]
     max_answer_tokens: int = Field(10, ge=1, le=512)
     dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability
     vision_lr_scale: PositiveFloat = 5e-6 / 3e-5  # multiplies the learning rate of the vision encoder

@@ -58,7 +58,7 @@ class ViltSettings(BackboneSettings):
     # The architecture, for random weights only, as in transformers' `ViltConfig`; the defaults are ViLT-B/32.
     size: ViltSize | None = None
     tokeniser: Text = "google-bert/bert-base-uncased"  # a hub name, a saved folder or a vocab.txt
-    max_tokens: int = Field(40, ge=3)  # questions are cut to this many tokens, counting [CLS] and [SEP]
+    max_tokens: int = Field(40, ge=3)  # the most tokens in a question, counting [CLS] and [SEP]
     dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability on states; as published, attention has none
     head_lr_scale: PositiveFloat = 10.0  # multiplies the learning rate of the answer head
 

@@ -55,7 +55,7 @@ class VlT5Settings(GenerativeSettings):
     size: T5Size | None = None
     tokeniser: Text | None = "google-t5/t5-base"
     prefix: Text = "auto"  # text put before each question; `auto` is "gqa:" on GQA and "vqa:" elsewhere
-    max_tokens: int = Field(20, ge=3)  # questions are cut to this many tokens, counting the prefix and the end token
+    max_tokens: int = Field(20, ge=3)  # the most tokens in a question, counting the prefix and the end token
     # The most tokens in an answer, counting the end token; the published 20 also counts the start token.
     max_answer_tokens: PositiveInt = 19
     dropout: float = Field(0.1, ge=0, lt=1)  # the dropout probability
