@@ -154,7 +154,7 @@ def _with_room(tokeniser: Tokeniser, key: str, texts: Sequence[str], what: str) 
     if needed > tokeniser.capacity:
         raise UserError(
             f"This model reads {tokeniser.capacity} tokens, and would cut {(lengths > tokeniser.capacity).sum()} "
-            f"{what}. The longest has {needed}: {texts[lengths.argmax()]!r:.100}. Shorten them, or train "
+            f"{what}. The longest has {needed}: {_quoted(texts[int(lengths.argmax())])}. Shorten them, or train "
             f"with backbone.{key}={needed} on a backbone that allows it. {_ANYWAY}"
         )
     return tokeniser.with_limit(needed)
@@ -170,7 +170,7 @@ def _check_told_apart(tokeniser: Tokeniser, texts: Sequence[str], split: str) ->
     if (share := 100 * sum(map(len, confused)) / len(texts)) > _MOST_CONFUSED:
         raise UserError(
             f"The model cannot read {share:.0f}% of the questions of {split}: its tokeniser lacks their words, and "
-            f"gives the same tokens to {some_of(map(repr, dict.fromkeys(confused[0])), 3)}. Choose a model or "
+            f"gives the same tokens to {some_of(map(_quoted, dict.fromkeys(confused[0])), 3)}. Choose a model or "
             f"tokeniser for their language. {_ANYWAY}"
         )
 
@@ -185,14 +185,14 @@ def fit_to_answers(model: Writer, corpus: Corpus, splits: Sequence[str]) -> None
         tokens = {answer: model.answer_tokens(answer) for answer in progress(counts, "measuring answers")}
         lost = _misspelt(model, tokens, data)
         if (share := _share(lost, counts)) > _MOST_LOST:
-            examples = some_of(f"{answer!r:.60} into {written!r:.60}" for answer, written in lost.items())
+            examples = some_of(f"{_quoted(answer)} into {_quoted(written)}" for answer, written in lost.items())
             raise UserError(
                 f"The model cannot write {share:.0f}% of the answers of {split}, or cannot tell them apart: its "
                 f"tokeniser turns {examples}. Choose a model or tokeniser that knows their letters, or a "
                 f"backbone that classifies. {_ANYWAY}"
             )
         if lost:
-            notice(f"The model cannot write {share:.2g}% of the answers of {split}: {some_of(map(repr, lost))}.")
+            notice(f"The model cannot write {share:.2g}% of the answers of {split}: {some_of(map(_quoted, lost))}.")
         long = [answer for answer, ids in tokens.items() if len(ids) > limit]
         if not long or (_follows_a_recipe(data) and _share(long, counts) <= _MOST_LOST):
             continue
@@ -200,7 +200,7 @@ def fit_to_answers(model: Writer, corpus: Corpus, splits: Sequence[str]) -> None
         needed = max(needed, len(tokens[longest]) + 1)
         if needed > _LONGEST_ANSWER:
             raise UserError(
-                f"An answer of {split} takes {needed} tokens: {longest!r:.100}. Shorten it, or set "
+                f"An answer of {split} takes {needed} tokens: {_quoted(longest)}. Shorten it, or set "
                 f"backbone.{key}={needed} on a backbone that allows it. {_ANYWAY}"
             )
     if needed > limit:
@@ -232,7 +232,7 @@ def notes_on_lost_answers(model: object, corpus: Corpus) -> list[str]:
         }
         for fault, answers in faults.items():
             if answers:
-                examples = some_of((f"{answer!r:.40}" for answer in answers), 3)
+                examples = some_of(map(_quoted, answers), 3)
                 notes.append(f"{_share(answers, counts):.3g}% of the true answers of {split} {fault}: {examples}.")
     return notes
 
@@ -270,6 +270,10 @@ def _misspelt(model: Writer, tokens: dict[str, Sequence[int]], data: CorpusSetti
 
 def _share(answers: Iterable[str], counts: Counter[str]) -> float:
     return 100 * sum(counts[answer] for answer in answers) / max(counts.total(), 1)
+
+
+def _quoted(text: str) -> str:
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
 def _letters(text: str) -> str:

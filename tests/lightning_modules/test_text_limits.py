@@ -86,9 +86,11 @@ def test_one_long_question_in_a_table_is_not_cut(cards):
 
 
 def test_a_paraphrase_is_read_whole(cards):
-    longer = "What colour is the card that can be seen in the middle of this small and rather plain photo?"
+    longer = "What is the colour of the card?"
     Path("paraphrases.jsonl").write_text(json.dumps({"question": QUESTION, "paraphrases": [longer]}))
-    run = fit(FEATURES, "regularisers.sups={modality: question, k_q: 1}", "trainer.max_steps=1")
+    run = fit(
+        FEATURES, "regularisers.sups={modality: question, k_q: 1}", "backbone.max_tokens=5", "trainer.max_steps=1"
+    )
     assert run.checkpoint("last")["compvqa"]["backbone"]["max_tokens"] == len(longer.split())
 
 
