@@ -233,6 +233,8 @@ def mined_by(steps: Mapping[str, MiningStep], corpus: Corpus, device: str) -> di
 def check_features(expected: Mapping[str, Any], corpus: Corpus, owner: object) -> None:
     """Weights on another extractor's features run without complaint, and lose half their accuracy."""
     for name, value in expected.items():
+        if name == "width" and corpus.store.is_of_a_backbone:  # its name decides that, and older checkpoints have one
+            continue
         if name != "grey_range" and value is not None and value != corpus.store.identity[name]:
             raise UserError(
                 f"{owner} was trained on features whose {name} is '{value}', but that of the features in "

@@ -19,7 +19,7 @@ from compvqa.lightning_modules.backbones.hub.blip import Blip
 from compvqa.lightning_modules.backbones.hub.decoder_entry import model_inputs
 from compvqa.lightning_modules.backbones.hub.settings import BLIP_VQA
 from compvqa.lightning_modules.backbones.hub.vlm import Vlm
-from compvqa.preparation import checked_corpus, initial_backbone
+from compvqa.preparation import check_features, checked_corpus, initial_backbone
 from compvqa.run.notes import notes_on_the_data
 from compvqa.sources.errors import UserError
 from compvqa.sources.vision.store import padded
@@ -333,6 +333,8 @@ def test_a_run_on_staged_encodings_can_be_evaluated(tmp_path):
     assert list((tmp_path / "node").rglob("features.bin"))
     assert run.checkpoint("last")["compvqa"]["features"]["width"] is None
     assert evaluate_run(run.path) == run
+    with_a_width = run.checkpoint("last")["compvqa"]["features"] | {"width": 38}  # as 82bff9b recorded it
+    check_features(with_a_width, checked_corpus(run.experiment()), run.path)
 
 
 @pytest.mark.parametrize(("name", "family"), [("gqa_blip", "blip"), ("gqa_vlm", "llava")])
