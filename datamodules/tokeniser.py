@@ -95,7 +95,9 @@ class Tokeniser:
     def unknown_rate(self, texts: Sequence[str], uses: Sequence[int]) -> float:
         """The percentage of the texts' tokens that are unknown, with each text counted `uses` times."""
         unknown_id, ids = self.unknown_id, map(self.text_ids, texts)
-        unknown, total = np.array(uses) @ np.array([(each.count(unknown_id), len(each)) for each in ids])
+        unknown, total = np.array(uses) @ np.array(
+            [(sum(token == unknown_id for token in each), len(each)) for each in ids]
+        )
         return float(100 * unknown / max(total, 1))
 
     def cut_rate(self, texts: Sequence[str], uses: Sequence[int]) -> float:
