@@ -34,7 +34,13 @@ def score_sps(
     paired_by = "id" if all(question.id in by_id for question, _ in a) else "position"
     if paired_by == "id":
         b = [by_id[question.id] for question, _ in a]
+    shares_photos = {question.image_id for question, _ in a} == {question.image_id for question, _ in b}
     for (first, _), (second, _) in zip(a, b, strict=True):
+        if shares_photos and first.image_id != second.image_id:
+            raise UserError(
+                f"The sides cannot be paired by {paired_by}: {first.id} is about the photo {first.image_id} in A, "
+                f"and {second.id} is about {second.image_id} in B."
+            )
         if first.main_answer != second.main_answer:
             raise UserError(
                 f"The sides cannot be paired by {paired_by}: the answer to {first.id} is "

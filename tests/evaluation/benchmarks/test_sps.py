@@ -34,3 +34,12 @@ def test_other_ids_are_paired_by_position_if_the_answers_agree(score):
     assert score({"1": "xx", "2": "yy"}, {"7": "xx", "8": "yx"})["cons"] == 50
     assert "cannot be paired by position" in score({"1": "xx", "2": "yy"}, {"8": "yy", "7": "xx"})
     assert "A has 2 questions and B has 1" in score({"1": "xx", "2": "yy"}, {"1": "xx"})
+
+
+def test_sides_with_the_same_photos_must_pair_each_with_itself(cli, tmp_path):
+    truth, predictions = [], []
+    for side, photos in (("a", {"1": "i", "2": "j"}), ("b", {"7": "j", "8": "i"})):
+        rows = {key: {"imageId": photo, "question": "?", "answer": "yes"} for key, photo in photos.items()}
+        truth.append(dump(tmp_path / f"{side}.json", rows))
+        predictions.append(dump(tmp_path / f"p{side}.json", dict.fromkeys(rows, "yes")))
+    assert "1 is about the photo i in A" in cli("score", "sps", "--truth", *truth, "--predictions", *predictions)[2]
