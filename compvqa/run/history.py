@@ -125,7 +125,7 @@ class History:
         """As plain values and tensors, for a checkpoint."""
         guesses = self.guesses and dict(self.guesses)
         plain = {"guesses": guesses, "notes": list(self.notes), "seen": dict(self.seen), "holdout": self.holdout}
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         if self.exposure:
             plain["selected_from"] = self.exposure.selected_from
             arrays |= {name: getattr(self.exposure, name) for name in _HASHES}

@@ -38,7 +38,7 @@ def check_in_range(names: Sequence[object], facts: np.ndarray, grey_range: GreyR
         return
     black, white = grey_range
     span = white - black
-    for place in np.flatnonzero((facts["low"] < black - span) | (facts["high"] > white + span)):
+    for place in np.flatnonzero((facts["low"] < black - span) | (facts["high"] > white + span)).tolist():
         raise UserError(
             f"The photo {names[place]} has grey values from {facts['low'][place]:g} to {facts['high'][place]:g}, but "
             f"the training photos set black at {black:g} and white at {white:g}. Save all photos on one scale."
@@ -51,7 +51,7 @@ def on_one_scale(extract: Extract, grey_range: GreyRange | None, splits: Sequenc
     Args:
         grey_range: that of existing weights. Without it, the first split that has deep photos decides.
     """
-    scaled, deep_pixels = [], {}
+    scaled, deep_pixels = [], dict[str, int]()
     for photos in splits:
         paths = [path for path in photos.values() if path.suffix.lower() not in _NEVER_DEEP]
         facts = photo_facts(paths)
@@ -70,7 +70,8 @@ def on_one_scale(extract: Extract, grey_range: GreyRange | None, splits: Sequenc
 
 def _copies(paths: Sequence[Path], facts: np.ndarray, grey_range: GreyRange) -> dict[Path, Path]:
     """By the path of each deep photo, its copy, which is named by the hash of its pixels."""
-    names = {paths[place]: f"{facts['pixels'][place]:016x}.png" for place in np.flatnonzero(~np.isnan(facts["low"]))}
+    deep = np.flatnonzero(~np.isnan(facts["low"])).tolist()
+    names = {paths[place]: f"{facts['pixels'][place]:016x}.png" for place in deep}
     if not names:
         return {}
 

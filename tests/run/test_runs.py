@@ -50,7 +50,7 @@ def test_checkpoints_hold_only_plain_values_and_the_ordered_answers(run, name):
     saved = torch.load(run.checkpoints / f"{name}.ckpt", weights_only=True)["compvqa"]
     answers = saved["blueprint"]["answers"]
     assert "yes" in answers
-    assert (saved["format_version"], saved["answers_digest"]) == (1, answers_digest(answers))
+    assert (saved["format_version"], saved["answers_digest"]) == (2, answers_digest(answers))
     assert saved["features"] == {"extractor": "toy", "colour_order": "RGB", "width": 64}
 
 
