@@ -95,15 +95,13 @@ def _unpacked(path: Path) -> Iterator[io.BufferedReader]:
     """The file's bytes, out of their archive. What goes wrong while they are read is put in the user's terms."""
     try:
         with ExitStack() as stack:
-            stream: Any = stack.enter_context(path.open("rb"))
-            magic = stream.peek(4)[:4]
-            if magic[:2] == b"\x1f\x8b":
-                stream = stack.enter_context(gzip.open(stream))
-                stream = ExpansionGuard(stream, path)
-            elif magic == b"PK\x03\x04":
-                archive = stack.enter_context(zipfile.ZipFile(stream))
-                stream = stack.enter_context(archive.open(_only_member(archive, path)))
-                stream = ExpansionGuard(stream, path)
+            file = stack.enter_context(path.open("rb"))
+            stream: Any = file
+            if file.peek(2)[:2] == b"\x1f\x8b":
+                stream = ExpansionGuard(stack.enter_context(gzip.open(file)), file, path)
+            elif file.peek(4)[:4] == b"PK\x03\x04":
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                stream = ExpansionGuard(stack.enter_context(archive.open(_only_member(archive, path))), file, path)
             yield io.BufferedReader(stream, 1 << 20)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         if error.filename != str(path):

@@ -40,7 +40,7 @@ def table_files(name: str, root: Path, key: str) -> list[Path]:
 
         try:
             dataset, commit = (datasets.Dataset.load_from_disk(str(path)), None) if path else _fetched(name)
-        except (OSError, RuntimeError, ValueError) as error:
+        except Exception as error:  # the hub's client has errors of its own for a network that fails
             raise UserError(
                 f"{key}: cannot load '{name}' ({first_line(error)}). Name one split, as in hf:OWNER/NAME:CONFIG:SPLIT."
             ) from error

@@ -40,6 +40,16 @@ def check_count(path: object, count: int, limit: int, things: str) -> None:
         raise UserError(f"{path} has more than {limit:,} {things}.")
 
 
+def parquet_batch_rows(path: Path, metadata: Any) -> int:
+    """How many rows of a Parquet file may be read at once, given that each may repeat a value that fills its group."""
+    check_count(path, metadata.num_rows, MAX_PARQUET_ROWS, "rows")
+    groups, size = list(map(metadata.row_group, range(metadata.num_row_groups))), path.stat().st_size
+    check_expansion(path, sum(group.total_byte_size for group in groups), size, TEXT_GRACE_BYTES)
+    in_lists = sum(each.column(x).num_values - each.num_rows for each in groups for x in range(each.num_columns))
+    check_expansion(path, 8 * in_lists, size)
+    return min(256, 1 + EXPANSION_GRACE_BYTES // max([1, *(group.total_byte_size for group in groups)]))
+
+
 def check_workbook(path: Path) -> None:
     """openpyxl holds a whole row, or a whole shared text, in memory before it hands any of it over."""
     with zipfile.ZipFile(path) as archive:
@@ -59,8 +69,10 @@ def check_workbook(path: Path) -> None:
 
 
 class ExpansionGuard(io.RawIOBase):
-    def __init__(self, stream: IO[bytes], path: Path) -> None:
-        self._stream, self._path, self._packed, self._unpacked = stream, path, path.stat().st_size, 0
+    """Compares what has come out of `stream` with what it has read of the `packed` file so far."""
+
+    def __init__(self, stream: Any, packed: IO[bytes], path: Path) -> None:
+        self._stream, self._packed, self._path, self._unpacked = stream, packed, path, 0
 
     def readable(self) -> bool:
         return True
@@ -68,7 +80,7 @@ class ExpansionGuard(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         block = self._stream.read(len(buffer))
         self._unpacked += len(block)
-        check_expansion(self._path, self._unpacked, self._packed, TEXT_GRACE_BYTES)
+        check_expansion(self._path, self._unpacked, self._packed.tell(), TEXT_GRACE_BYTES)
         buffer[: len(block)] = block
         return len(block)
 

@@ -11,7 +11,7 @@ _NUMBER = re.compile(r"(-?(?:\d{1,3}(?:,\d{3})+|\d+))(?:\.(\d*?)0*)?\.?")
 # VQA's rule drops these marks, and would make one answer of "B+" and "B-", or of "1/2" and "1-2".
 _TELLING_MARK = re.compile(r"[+<>=]|(?<!\w)-|-(?!\w)|\d[,/-]\d")
 # It also drops every "a" as an article, but this one is a letter: "(A)", "A, B", "A or B", "vitamin A".
-_LETTER_A = re.compile(r"(?<![\w'])a(?=[^\w\s'-]|$| (?:and|or) |(?: [a-z])+$)")
+_LETTER_A = re.compile(r"(?<![\w'])a(?=[^\w\s'-]|$| (?:and|or) |(?: [a-z]){1,25}$)")
 
 
 @lru_cache(maxsize=1 << 18)

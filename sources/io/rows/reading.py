@@ -88,17 +88,12 @@ def _parquet_records(path: Path) -> Iterator[Record]:
     import pyarrow.parquet as pq
 
     try:
-        file, labels, size = pq.ParquetFile(path), class_labels(path), path.stat().st_size
-        limits.check_count(path, file.metadata.num_rows, limits.MAX_PARQUET_ROWS, "rows")
-        groups = [file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups)]
-        limits.check_expansion(path, sum(groups), size, limits.TEXT_GRACE_BYTES)
-        number = unpacked = 0
-        # Every row may repeat one value that fills its whole group.
-        for batch in file.iter_batches(min(256, 1 + limits.EXPANSION_GRACE_BYTES // max([1, *groups]))):
-            limits.check_expansion(path, unpacked := unpacked + batch.nbytes, size)
+        file, labels, number, unpacked = pq.ParquetFile(path), class_labels(path), 0, 0
+        for batch in file.iter_batches(limits.parquet_batch_rows(path, file.metadata)):
+            limits.check_expansion(path, unpacked := unpacked + batch.nbytes, path.stat().st_size)
             for row in batch.to_pylist():
-                named = {name: _label(row[name], names) for name, names in labels.items() if name in row}
-                yield f"{path}, row {(number := number + 1)}", row | named
+                number += 1
+                yield f"{path}, row {number}", row | {x: _label(row[x], labels[x]) for x in labels.keys() & row.keys()}
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is truncated or is not Parquet ({first_line(error)}).") from error
 
@@ -117,11 +112,13 @@ def _sheet_records(path: Path, columns: Columns, required: Sequence[str]) -> Ite
             if len(found) > 1:
                 raise UserError(f"{path} has such a table on {len(found)} sheets. Save each as a file of its own.")
             sheet, (skipped, header) = found[0]
-            for number, row in enumerate(islice(sheet.values, skipped, None), skipped + 1):
+            for number, row in enumerate(
+                sheet.iter_rows(skipped + 1, max_col=len(header), values_only=True), skipped + 1
+            ):
                 limits.check_count(path, number, limits.MAX_SHEET_ROWS, "rows")
                 if any(cell not in (None, "") for cell in row):
-                    cells = ["" if cell is None else cell for cell in (*row, *[None] * len(header))]
-                    yield f"{path}, row {number}", dict(zip(header, cells, strict=False))
+                    cells = ("" if cell is None else cell for cell in row)
+                    yield f"{path}, row {number}", dict(zip(header, cells, strict=True))
     except (zipfile.BadZipFile, OSError, KeyError, ValueError, SyntaxError) as error:
         raise UserError(f"{path} is damaged, or is no Excel workbook ({first_line(error)}).") from error
 

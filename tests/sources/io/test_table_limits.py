@@ -40,6 +40,7 @@ BOMBS = {
     "more than 2,000 rows": lambda path: parquet(path, repeated("a", 2001)),
     "t expands more than 200": lambda path: parquet(path, pa.array(["a" * (9 << 20)])),
     "expands more": lambda path: parquet(path, repeated("a" * (1 << 16), 200)),
+    "times. If": lambda path: parquet(path, pa.ListArray.from_arrays([0, 1 << 20], np.zeros(1 << 20, np.int8))),
     "expands": lambda path: path.write_bytes(gzip.compress(b"image,question\n" + b"a,b\n" * (3 << 20), 6)),
     "more than 16,384 columns": lambda path: path.write_text("," * 20_000),
     "more than 100,000 characters": lambda path: path.write_text(f"image;question;answer\na;Q?;{[1] * 40_000}\n"),
