@@ -1,6 +1,7 @@
 """Reads a file that `compvqa score` was given, as its flags say, and notes what would cost it points unfairly."""
 
 from argparse import ArgumentParser, Namespace
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -10,7 +11,7 @@ from pathlib import Path
 from compvqa.evaluation.metrics.free_text import short_answer
 from compvqa.evaluation.metrics.joining import Join, Known
 from compvqa.sources.errors import UserError, some_of
-from compvqa.sources.io.files import ends_inside_a_line
+from compvqa.sources.io.files import open_csv
 from compvqa.sources.io.predictions import PredictionFile, predicted_text
 from compvqa.sources.io.rows.reading import code_page, code_page_notes, file_kind
 from compvqa.sources.io.rows.roles import ColumnSettings
@@ -122,7 +123,10 @@ def _as_choices(pairs: Pairs, file: PredictionFile) -> dict[str, str]:
 def _check_last_cell(path: Path, cell: str, wholes: Sequence[str]) -> None:
     """Many whole files lack their last line break too, so one is only in doubt where its last cell looks cut."""
     longer = [whole for whole in wholes if whole.casefold().startswith(cell.casefold())]
-    if longer and min(map(len, longer)) > len(cell) and file_kind(path) == "csv" and ends_inside_a_line(path):
+    if longer and min(map(len, longer)) > len(cell) and file_kind(path) == "csv":
+        with open_csv(path) as lines:
+            if deque(lines, maxlen=1)[0].endswith(("\n", "\r", '"')):
+                return
         raise UserError(
             f"{path} ends without a line break, in {cell!r}, which is the start of {longer[0]!r}. Was the file cut "
             "short? If it is whole, end it with a line break."

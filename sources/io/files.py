@@ -6,7 +6,6 @@ import os
 import re
 import zipfile
 import zlib
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
@@ -123,11 +122,6 @@ def bounded_lines(stream: IO[AnyStr], path: Path, limit: int) -> Iterator[AnyStr
 def read_lines(path: Path) -> list[str]:
     with open_utf8(path) as stream:
         return stream.read().decode().splitlines()
-
-
-def ends_inside_a_line(path: Path) -> bool:
-    with open_csv(path) as stream:
-        return not "".join(deque(iter(lambda: stream.read(1 << 20), ""), maxlen=1)).endswith(("\n", "\r", '"'))
 
 
 def is_workbook(path: Path) -> bool:

@@ -151,22 +151,19 @@ class PredictionFile:
             return self._only(certain[:1] if plain(certain[0]) == _CERTAIN[0] else certain)
         if (doubtful := next(iter(self._those_of([_DOUBTFUL])), None)) is None:
             return self._only(likely)
+        likely = [name for name in likely if not str(self._head[0][1].get(name)).rstrip().endswith("?")]
         harmless = {*self._those_of([*_NO_ANSWERS, doubtful]), self.key_column}
         if len(harmless) == len(self._header) or (self._those_of(_TRUTHS) and not likely):
             return doubtful
-        if is_the_truth is None:
+        if not (is_the_truth and is_the_truth(list(self._rows(self._head, doubtful)))):
             return self._only([doubtful, *likely])
-        if not is_the_truth(list(self._rows(self._head, doubtful))):
-            self.notes += [f"The predictions are taken from '{doubtful}', and not from '{name}'." for name in likely]
-            return doubtful
-        answers = [name for name in likely if not str(self._head[0][1].get(name)).rstrip().endswith("?")]
-        if len(answers) != 1:
+        if len(likely) != 1:
             raise UserError(
                 f"The column '{doubtful}' of {self.path} holds the true answers. Are truth and predictions swapped? "
                 f"Otherwise name the predictions with --prediction-column. The columns are: {self._all}."
             )
-        self.notes.append(f"The predictions are taken from '{answers[0]}', since '{doubtful}' holds the true answers.")
-        return answers[0]
+        self.notes.append(f"The predictions are taken from '{likely[0]}', since '{doubtful}' holds the true answers.")
+        return likely[0]
 
     def _only(self, candidates: Sequence[str]) -> str:
         if len(candidates) != 1:

@@ -81,6 +81,7 @@ def test_where_the_column_is_in_doubt_the_user_is_asked(score):
     for doubtful in (
         {"mine": REPLIES, "answer": TRUTHS},
         {"result": REPLIES, "output": TRUTHS},
+        {"result": REPLIES, "answer": [*TRUTHS[:3], "up"]},
         {"question": TEXTS, "answer": TRUTHS},
     ):
         assert "--prediction-column" in score({"id": IDS, **doubtful})

@@ -13,7 +13,7 @@ from compvqa.sources.errors import UserError
 from compvqa.sources.io.hub_tables import picture_id
 from compvqa.sources.io.rows import file_kind, table_records
 from compvqa.sources.io.rows.cells import answers_in, id_text, is_blank, listed
-from compvqa.sources.io.rows.columns import Columns, NoSuchColumn, either, plain, required_roles
+from compvqa.sources.io.rows.columns import Columns, NoSuchColumn, plain, required_roles
 from compvqa.sources.io.rows.conversations import question_in
 from compvqa.sources.io.rows.roles import ColumnSettings
 from compvqa.sources.questions.answers import commonest
@@ -68,7 +68,6 @@ class TableReader:
             for place, cells, roles in table.rows():
                 number += 1
                 self.report["columns"] = roles | self.report["columns"]
-                self.report.setdefault("header", list(cells))
                 try:
                     question = self._question(table, place, cells, roles, number)
                 except _UnusableTable:
@@ -94,13 +93,12 @@ class TableReader:
         if empty := [role for role in ("id", *self.needs) if is_blank(row.get(role))]:
             raise UserError(f"{place} has an empty {empty[0]}.")
         image = "" if is_blank(row.get("image")) else picture_id(row["image"], place)
-        question = Question(id_text(row["id"], place, "id"), image, question_in(row.get("question"), place))
+        text = question_in(row.get("question"), place)
+        question = Question(id_text(row["id"], place, "id"), image, text)
         answers = answers_in(table.answer_cell(row.get("answer"), roles.get("answer", "")), place)
         if choices := choices_in(cells, roles, place):
-            stem, label = question.text, next(iter(answers), "")
-            question = ChoiceQuestion(
-                question.id, image, with_choices(stem, choices), stem=stem, choices=choices, label=label
-            )
+            question = ChoiceQuestion(question.id, image, with_choices(text, choices), stem=text, choices=choices)
+            question.label = next(iter(answers), "")
             answers = [table.reading(answer, choices) or answer for answer in answers]
         if not answers and self.training:
             raise UserError(f"{place} has no answer.")
@@ -108,11 +106,8 @@ class TableReader:
         for answer in answers:
             spellings[answer_key(answer)][answer] += 1
         counts = Counter({commonest(each): each.total() for each in spellings.values()})
-        question.answers, question.targets, question.target_scores = (
-            answers,
-            list(counts),
-            soft_targets([*counts.values()]),
-        )
+        question.answers, question.targets = answers, list(counts)
+        question.target_scores = soft_targets(list(counts.values()))
         question.main_answer = max(filter(None, counts), key=counts.__getitem__, default=None)
         return question
 
@@ -131,17 +126,15 @@ class _Table:
     needs_answers: bool
 
     def rows(self) -> Iterator[tuple[str, Cells, Roles]]:
-        answered, cells = False, Cells()
+        by_header: dict[tuple[str, ...], Roles] = {}
         try:
-            for count, (place, cells) in enumerate(table_records(self.path, self.names, self.required)):
-                # Only the first row must have every column: a later one without is merely unusable.
-                roles = required_roles(list(cells), self.names, () if count else self.required, place)
-                answered = answered or "answer" in roles
-                yield place, cells, roles
-            if self.needs_answers and cells and not answered:
-                raise NoSuchColumn(
-                    f"{self.path} has no column {either(self.names['answer'])}. It has: {', '.join(cells)}."
-                )
+            for place, cells in table_records(self.path, self.names, self.required):
+                if (header := tuple(cells)) not in by_header:
+                    # Only the first row must have every column: a later one without is merely unusable.
+                    by_header[header] = required_roles(header, self.names, () if by_header else self.required, place)
+                yield place, cells, by_header[header]
+            if self.needs_answers and by_header and not any("answer" in roles for roles in by_header.values()):
+                required_roles(header, self.names, ["answer"], str(self.path))
         except NoSuchColumn as error:
             raise UserError(f"{error} {_HOW_TO_NAME}") from error
 
