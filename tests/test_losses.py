@@ -12,7 +12,7 @@ def test_it_imports_only_torch():
     script = "import sys, compvqa.losses; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"lightning", "pydantic", "transformers", "pyarrow"} & set(modules)
-    assert {name.split(".")[1] for name in modules if name.startswith("compvqa.")} == {"losses", "released"}
+    assert {name.split(".")[1] for name in modules if name.startswith("compvqa.")} == {"losses"}
 
 
 def test_a_reconstruction_follows_equations_2_and_4():

@@ -125,7 +125,7 @@ def test_ask_answers_as_the_evaluation_did(cli, toy_copy, tmp_path, own_extracto
     assert (214, 51, 108) in {colour for _, colour in Image.open(tmp_path / "drawn.png").getcolors(1 << 16)}
     status, output, error = cli("ask", run.path, photo.rename(tmp_path / photo.name), "Is there a dog?")
     assert (status, len(output.splitlines())) == ((0, 5) if own_extractor else (2, 0))
-    assert own_extractor or "cannot be computed from a photo" in error
+    assert own_extractor or "cannot read a new photo" in error
 
 
 def test_images_set_aside_leave_training_and_become_val(toy_copy):

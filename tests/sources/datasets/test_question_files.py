@@ -5,9 +5,9 @@ import zipfile
 
 import pytest
 
+from compvqa.sources.corpus import CorpusSettings
 from compvqa.sources.datasets.gqa import read_gqa
 from compvqa.sources.errors import UserError
-from compvqa.sources.layouts import LAYOUTS
 from compvqa.sources.questions.table import build_table
 from helpers import dump
 
@@ -66,16 +66,18 @@ def test_train_all_needs_each_of_its_ten_chunks(tmp_path):
     for chunk in range(10):
         record = {f"{chunk}": OFFICIAL["7333408"]}
         last = dump(tmp_path / "train_all_questions" / f"train_all_questions_{chunk}.json", record)
-    paths, _ = LAYOUTS["gqa"].find("train_all", tmp_path)
+    gqa = CorpusSettings(name="gqa", root=str(tmp_path)).data_set
+    paths = gqa.find("train_all").paths
     assert list(build_table(paths, read_gqa).stream("id")) == list("0123456789")
     last.unlink()
-    assert LAYOUTS["gqa"].find("train_all", tmp_path) == ([], "train_all questions: train_all_questions_9.json")
+    assert gqa.find("train_all")[:2] == ([], ["train_all questions: train_all_questions_9.json"])
 
 
 def test_lxmert_names_and_zipped_files_are_found(tmp_path):
     with zipfile.ZipFile(tmp_path / "valid.zip", "w") as archive:
         archive.writestr("valid.json", json.dumps(LXMERT))
-    assert essentials(read_gqa(LAYOUTS["gqa"].find("val", tmp_path)[0])) == EXPECTED
+    found = CorpusSettings(name="gqa", root=str(tmp_path)).data_set.find("val")
+    assert essentials(read_gqa(found.paths)) == EXPECTED
 
 
 def test_reading_holds_one_question_at_a_time(tmp_path):
