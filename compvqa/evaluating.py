@@ -71,17 +71,20 @@ def evaluate_run(path: Path, overrides: Sequence[str] = ()) -> RunFolder:
         choices=recorded_choices(manifest),
     )
     check_features(checkpoint[SECTION]["features"], corpus, path)
-    if not any(key.startswith("data.features.files") for key in changed):
-        check_new_tables(corpus, trained.config.data)
-    history = History.of_checkpoint(checkpoint[SECTION], trained, manifest)
-    history = history if name == "best" else history.without_selection()
-    history.check(corpus)
 
     stated = {key: manifest[key] for key in FACTS_OF_TRAINING if manifest.get(key)}
     of_training = ("mining.", FILE, *(f"{kind}.{trained.config.data.train}" for kind in ("questions", "features")))
     inputs = corpus.fingerprints() | other_inputs(experiment, corpus)
     other_data = [key for key in changed_inputs(inputs, manifest) if key != "answers"]
     other_data += [key for key in added_or_gone(inputs, manifest) if not key.startswith(of_training)]
+    is_on_new_data = any(key in inputs for key in other_data)
+    if is_on_new_data:
+        check_new_tables(corpus, trained.config.data)
+    # Completing a history of format 1 opens the training data, which only new data makes necessary.
+    needs_the_run = is_on_new_data or "history" not in checkpoint[SECTION]
+    history = History.of_checkpoint(checkpoint[SECTION], trained, manifest if needs_the_run else None)
+    history = history if name == "best" else history.without_selection()
+    history.check(corpus)
     # The run's own questions are read as they were then, so that it gives its results again.
     new = [split for split in corpus.tables if f"questions.{split}" in other_data or "data.whole_texts" in changed]
     fit_to_texts(backbone, corpus, new)

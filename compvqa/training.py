@@ -1,6 +1,7 @@
 """`compvqa train`: the way of a run, from its config to its data, through training, to its results."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -81,6 +82,7 @@ def _train(experiment: Experiment, run: RunFolder, callbacks: tuple[Any, ...]) -
             facts = fitting.load_reported_weights()
             outputs = run_model(fitting.trainer, fitting.module, fitting.data, mined_concepts(prepared.reports))
             if first_rank:
+                corpus = replace(corpus, answers=fitting.module.backbone.blueprint.answers)  # a resumed run's own
                 metrics = write_results(run, experiment, corpus, outputs, facts, fitting.history)
                 run.update(**{key: facts.get(key) for key in FACTS_OF_TRAINING})
                 run.finish()

@@ -102,6 +102,17 @@ def fit_to_mined(backbone: Backbone, corpus: Corpus, mined: Mapping[str, Artefac
         _raise_limit(backbone, needed, "paraphrase")
 
 
+def take_raised_limits(backbone: Backbone, settings: Mapping[str, Any]) -> None:
+    """Those of a checkpoint's `settings` that are above the backbone's own, as far as it has room."""
+    for key, own in limits_of(backbone).items():
+        if (saved := settings.get(key, 0)) > own:
+            if key != backbone.question_limit:
+                assert isinstance(backbone, Writer)
+                backbone.limit_answers(saved)
+            elif saved <= backbone.tokeniser.capacity:
+                _raise_limit(backbone, saved, "question that the checkpoint could read")
+
+
 def _raise_limit(backbone: Backbone, tokens: int, what: str) -> None:
     key = backbone.question_limit
     notice(f"backbone.{key} is raised from {backbone.tokeniser.max_tokens} to {tokens}, to cut no {what}.")

@@ -59,7 +59,8 @@ def _read(table: Path, columns: ColumnSettings) -> tuple[list[Row], list[Any], l
             if isinstance(image, dict | list):
                 row[roles["image"]] = images[-1]
             rows.append(row)
-            questions.append(with_choices(question_in(question, place), choices_in(row, roles, place)))
+            choices = [] if columns.choices is False else choices_in(row, roles, place)
+            questions.append(with_choices(question_in(question, place), choices))
     except NoSuchColumn as error:
         raise UserError(f"{error} Name the columns with --columns image=NAME question=NAME.") from error
     if not rows:

@@ -8,11 +8,12 @@ from tokenizers import Tokenizer
 
 from compvqa.callbacks.control.weight_average import WeightAverage
 from compvqa.configuration.keys import essential, flatten
+from compvqa.datamodules import VqaDataModule
 from compvqa.library.binding import Binding, features_dtype
 from compvqa.lightning_modules import Backbone, ClassifierBackbone, VqaModule
 from compvqa.lightning_modules.checkpoint_format import SECTION, read_checkpoint
 from compvqa.lightning_modules.optimisation import OptimiserSettings
-from compvqa.lightning_modules.text_limits import limits_of
+from compvqa.lightning_modules.text_limits import limits_of, take_raised_limits
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.fingerprints import input_fingerprint
 from compvqa.sources.questions.answers import answers_digest
@@ -26,6 +27,10 @@ def accept_checkpoint(module: VqaModule, checkpoint: Mapping[str, Any], fitting:
     if (path := trainer.ckpt_path) and Path(path).is_file():
         read_checkpoint(Path(path))
     saved = checkpoint[SECTION]
+    if saved["backbone"]["type"] == module.backbone.settings.type:
+        take_raised_limits(module.backbone, saved["backbone"])  # its paraphrases may have been longer than this data
+        if isinstance(trainer.datamodule, VqaDataModule):
+            trainer.datamodule.tokeniser = module.backbone.tokeniser
     if differences := list(_other_model(module, saved, fitting)):
         raise UserError(
             f"{path} is of a model with {some_of(differences)}. VqaModule.load_from_checkpoint builds its own model, "

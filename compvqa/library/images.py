@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +15,10 @@ from compvqa.datamodules import DataSettings
 from compvqa.library.saved import Saved
 from compvqa.lightning_modules import Backbone
 from compvqa.mining.encoders.feature_extraction import FROM_PHOTOS, extractor_name, load_extractor
-from compvqa.sources.corpus.images import photos_by_table
+from compvqa.run.history import History
+from compvqa.sources.corpus.inputs import find_photos, find_questions
 from compvqa.sources.corpus.known_features import KnownFeatures
+from compvqa.sources.corpus.namesakes import Named, Namesakes
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.progress import progress
 from compvqa.sources.validation import validated
@@ -26,7 +29,6 @@ from compvqa.sources.vision.decoding import (
     facts_in,
     facts_of,
     in_rgb,
-    is_same_photo,
     load_photo,
 )
 from compvqa.sources.vision.deep_photos import check_in_range, shared_range, trained_range
@@ -63,6 +65,7 @@ class ImageReader:
         self.extractor: str = saved.section["features"]["extractor"]
         self.reads_photos = bool(self._pixels or self._own) or self.extractor.startswith(FROM_PHOTOS)
         self._stores: dict[bool, VisualStore | None] = {}
+        self._named: dict[VisualStore, Namesakes] = {}
 
     @cached_property
     def features(self) -> FeatureSettings:
@@ -101,25 +104,19 @@ class ImageReader:
         Args:
             embedded: the folder of the pictures that the table holds.
         """
-        root = self.data.data_set.root if self.data else Path()
-        folders = [Path(), *usual_folders(Path()), *filter(None, [embedded])]
-        if self.data:
-            folders += self._photos[-1].folders
-        photos, distinct = Photos(root, self._remedy(), folders, home=table.parent), list(dict.fromkeys(cells))
+        photos, distinct = self._photos_from(table.parent, embedded), list(dict.fromkeys(cells))
         if self.reads_photos:
             paths = dict(zip(distinct, photos.paths(distinct, f"the questions of {table}"), strict=True))
             return [paths[cell] for cell in cells]
-        for cell, path in zip(distinct, photos.find_all(distinct), strict=True):
-            if path:
-                self._check_not_new(path, is_named_by_id=not Path(cell).suffix)
-        return cells
+        stored = {cell: self._stored(Named(cell, photos)) for cell in distinct}
+        return [str(found.store.image_ids[found.row]) if (found := stored[cell]) else cell for cell in cells]
 
     def photo_of(self, image: Found) -> Photo | None:
-        """For a stored image, its photo in the data root, if that has one."""
+        """For a stored image, its photo among the run's data, if that has one."""
         if isinstance(image, Photo):
             return image
-        found = (photos.find(str(image.store.image_ids[image.row])) for photos in self._photos)
-        return next((Photo(path, PER_PHOTO) for path in found if path), None)
+        path = self._as_the_run_names(image).photo()
+        return Photo(path, PER_PHOTO) if path else None
 
     def regions(self, images: Sequence[Found]) -> list[FeaturesAndBoxes]:
         if not self.reads_photos:
@@ -149,17 +146,45 @@ class ImageReader:
             return next(iter(fitting), None)
         if path is None:
             raise UserError(self._no_new_photo("a new photo"))
-        if path.is_file():
-            self._check_not_new(path, is_named_by_id=False)
-        names = np.array([str(image), *other_names(str(image))])
-        stores = filter(None, map(self._store, (False, True)))
-        return next((Stored(store, int(row)) for store in stores for row in store.rows_of(names) if row >= 0), None)
+        return self._stored(Named(str(path), self._in_the_working_folder))
 
-    def _check_not_new(self, path: Path, is_named_by_id: bool) -> None:
-        """A file may share a name with a stored image and show something else. An id is trusted if nothing can tell."""
-        stored = [found for photos in self._photos if (found := photos.namesake(path))]
-        if not any(is_same_photo(path, each) for each in stored) and (stored or not is_named_by_id):
-            raise UserError(self._no_new_photo(f"a new photo, such as {path}"))
+    def _stored(self, asked: Named) -> Stored | None:
+        """A photo may share a name with a stored image and show something else. An id is trusted if nothing tells."""
+        names = np.array([asked.cell, *other_names(asked.cell)])
+        stores = filter(None, map(self._store, (False, True)))
+        found = next((Stored(store, int(row)) for store in stores for row in store.rows_of(names) if row >= 0), None)
+        is_a_file = bool(Path(asked.cell).suffix and asked.photo())
+        if found is None:
+            is_new = is_a_file
+        elif (is_same := asked.is_same_as(self._as_the_run_names(found))) is None:
+            named = self._namesakes(found.store).named  # an image that no table of the run names is this table's own
+            is_new = is_a_file and (not named or found.row in named)
+        else:
+            is_new = not is_same
+        if is_new:
+            raise UserError(self._no_new_photo(f"a new photo, such as {asked.photo() or asked.cell}"))
+        return found
+
+    def _as_the_run_names(self, image: Stored) -> Named:
+        by_id = Named(str(image.store.image_ids[image.row]), self._photos[-1])
+        return self._namesakes(image.store).named.get(image.row, by_id)
+
+    def _namesakes(self, store: VisualStore) -> Namesakes:
+        if store not in self._named:
+            assert self.data is not None
+            self._named[store] = Namesakes.of_run(self.data, store)
+        return self._named[store]
+
+    def _photos_from(self, home: Path, embedded: Path | None = None) -> Photos:
+        folders = [Path(), *usual_folders(Path()), *filter(None, [embedded])]
+        if self.data is None:
+            return Photos(Path(), self._remedy(), folders, home)
+        return Photos(self.data.data_set.root, self._remedy(), [*folders, *self._photos[-1].folders], home)
+
+    @cached_property
+    def _in_the_working_folder(self) -> Photos:
+        """Finds paths, and no ids."""
+        return Photos(Path(), "", [])
 
     def _no_new_photo(self, what: str) -> str:
         return (
@@ -187,11 +212,19 @@ class ImageReader:
 
     @cached_property
     def _known_features(self) -> KnownFeatures | None:
-        return self._saved.history().features if "state_dict" in self._saved.checkpoint else None
+        history = self._saved.section.get("history")
+        return History.restored(history).features if history else None
 
     @cached_property
     def _photos(self) -> list[Photos]:
-        return photos_by_table(self.data) if self.data else []
+        """For each of the data's tables, and last for its root, the photos."""
+        if self.data is None:
+            return []
+        tables: list[dict[str, list[Path]]] = []
+        for split in self.data.files:
+            with suppress(UserError):  # the photos may outlive their tables
+                tables.append({split: find_questions(self.data, split).paths})
+        return [find_photos(self.data, self.data.data_set.root, each) for each in [*tables, {}]]
 
     def _store(self, with_training: bool) -> VisualStore | None:
         """The evaluated splits' features are tried first, which may spare converting all the training images."""

@@ -17,6 +17,7 @@ from compvqa.sources.questions.question import Question, image_key
 from compvqa.sources.questions.same_answer import answer_key
 
 _NEARLY_ALL = 0.95  # no model gets as many right
+_FEWEST_WORDS = 8  # of a question that was cut short
 _EMBEDDED = re.compile(r"[0-9a-f]{20}")  # an embedded picture goes by its hash, which no other tool knows
 
 
@@ -169,7 +170,8 @@ class Join:
                     f"{row.place} does not fit the question {question.id} of the truth: it gives the "
                     f"{'true answer' if what == 'answer' else what} as {ours!r:.200}, and the truth has "
                     f"{theirs!r:.200}. Were the predictions made for another split, version or order of the questions? "
-                    "If another column identifies them, name it with --id-column."
+                    "If another column identifies them, name it with --id-column. If that cell's column holds "
+                    "something else, rename it."
                 )
         return None
 
@@ -248,7 +250,11 @@ def _words(cell: Any) -> str:
 
 
 def _asks(asked: str, question: str) -> bool:
-    """A prompt may surround the question, and a tool may have taken out its marks."""
+    """A prompt may surround the question, and a tool may have taken out its marks or cut it short."""
+    unmarked = question.replace("? ", "")
+    is_its_start = asked.count(" ") > _FEWEST_WORDS and unmarked.startswith(asked)
+    if "?" not in asked and unmarked.strip() and (unmarked in asked or is_its_start):
+        return True
     return not asked or question in asked or re.sub("[ ?]", "", asked) == re.sub("[ ?]", "", question)
 
 

@@ -13,10 +13,11 @@ from compvqa.evaluation.metrics.joining import Join, Known
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.files import open_csv
 from compvqa.sources.io.predictions import PredictionFile, predicted_text
+from compvqa.sources.io.rows.cells import listed
 from compvqa.sources.io.rows.reading import code_page, code_page_notes, file_kind
 from compvqa.sources.io.rows.roles import ColumnSettings
 from compvqa.sources.progress import progress
-from compvqa.sources.questions.choices import best_readings, by_position, by_text
+from compvqa.sources.questions.choices import Reading, best_readings, by_letter, by_position, by_text
 from compvqa.sources.questions.question import Question
 
 Truth = Callable[[], Iterable[Question]]
@@ -51,6 +52,7 @@ def predictions_in(path: Path, options: Namespace, truth: Truth) -> dict[str, st
     pairs = [(question, predicted_text(row)) for row, question in found if question]
     tables = [each for each in flags.get("truth_tables", ()) if file_kind(each) == "csv"]
     _check_code_pages(path, tables, pairs)
+    _check_lists(path, pairs)
     if file.is_last and found[-1][1]:
         _check_last_cell(path, pairs[-1][1], pairs[-1][0].answers)
     for question, prediction in pairs if tables else ():
@@ -112,12 +114,31 @@ def _as_choices(pairs: Pairs, file: PredictionFile) -> dict[str, str]:
     rows = [(answer, question.choices) for question, answer in pairs if question.choices]
     reading = best_readings(rows)[0]
     if reading is by_position and sum(choices[0].isdecimal() for _, choices in rows) > len(rows) / 2:
-        reading = by_text  # a wrong number is no position
+        labelled = (each for each, _ in pairs if each.choices)
+        if not all(by_position(each.label, each.choices) in each.answers for each in labelled):
+            reading = by_text  # a wrong number is no position, unless the truth gives positions too
     if reading is not by_text:
         kind = "positions, counted from 0" if reading is by_position else "letters"
         file.notes.append(f"The predictions in {file.path.name} are read as the choices' {kind}.")
     predictions = {question.id: answer for question, answer in pairs}
-    return predictions | {each.id: reading(answer, each.choices) or answer for each, answer in pairs if each.choices}
+    return predictions | {each.id: _choice(answer, each.choices, reading) for each, answer in pairs if each.choices}
+
+
+def _choice(answer: str, choices: Sequence[str], usual: Reading) -> str:
+    """Some of a model's replies may be letters and others texts. Only choices that are letters leave that in doubt."""
+    others = [by_text] if any(len(each) == 1 and each.isalpha() for each in choices) else [by_text, by_letter]
+    return next(filter(None, (reading(answer, choices) for reading in (usual, *others))), answer)
+
+
+def _check_lists(path: Path, pairs: Pairs) -> None:
+    """A column of nothing but numbers in brackets is taken for annotators' answers. A prediction can belie that."""
+    for question, answer in pairs:
+        parts = listed(answer) if len(question.answers) > 1 and answer.startswith("[") else None
+        if isinstance(parts, list) and set(map(str, parts)) == set(question.answers):
+            raise UserError(
+                f"{path} predicts {answer} for question {question.id}, whose true answer is read as a list of "
+                f"several answers. If it is one answer, write it in the truth as ['{answer}']."
+            )
 
 
 def _check_last_cell(path: Path, cell: str, wholes: Sequence[str]) -> None:

@@ -10,12 +10,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+from filelock import FileLock
 
 from compvqa.sources.atomic import atomic_file, write_text
 from compvqa.sources.cache.keys import cache_folder, digest
@@ -122,26 +123,34 @@ def remembered(kind: str, contents: np.ndarray, work_out: Callable[[int], Any], 
     """
     memo = cache_folder() / "hashes" / f"{kind}.npz"
     known, values = _read_memo(memo, dtype)
+    if not np.isin(contents, known).all():
+        with ExitStack() as stack:
+            with suppress(OSError):  # so that of the ranks that start together, one does the work
+                stack.enter_context(FileLock(memo.with_suffix(".lock")))
+            known, values = _extended(memo, contents, work_out, dtype)
+    return values[np.searchsorted(known, contents)]
+
+
+def _extended(
+    memo: Path, contents: np.ndarray, work_out: Callable[[int], Any], dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    known, values = _read_memo(memo, dtype)
     distinct, first_places = np.unique(contents, return_index=True)
     places = first_places[~np.isin(distinct, known)]
-    if len(places):
-        tasks = np.array_split(places, max(_THREADS, len(places) // _FILES_PER_TASK))
-        learnt: list[Any] = []
-        pool = ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0))))
-        try:
-            with progress(None, f"reading {kind}", total=len(places), unit=f" {kind}") as bar:
-                for part in pool.map(lambda task: list(map(work_out, task.tolist())), tasks):
-                    learnt += part
-                    bar.update(len(part))
-        finally:  # an interrupted pass keeps what it has read
-            pool.shutdown(cancel_futures=True)
-            since = _read_memo(memo, dtype)  # another process may have added to it
-            joined = np.concatenate([known, since[0], contents[places[: len(learnt)]]])
-            known, order = np.unique(joined, return_index=True)
-            values = np.concatenate([values, since[1], np.array(learnt, dtype)])[order]
-            with suppress(OSError), atomic_file(memo) as file:
-                np.savez(file, contents=known, values=values)
-    return values[np.searchsorted(known, contents)]
+    tasks = np.array_split(places, max(_THREADS, len(places) // _FILES_PER_TASK))
+    pool, learnt = ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))), list[Any]()
+    try:
+        with progress(None, f"reading {memo.stem}", total=len(places), unit=f" {memo.stem}") as bar:
+            for part in pool.map(lambda task: list(map(work_out, task.tolist())), tasks):
+                learnt += part
+                bar.update(len(part))
+    finally:  # an interrupted pass keeps what it has read
+        pool.shutdown(cancel_futures=True)
+        known, order = np.unique(np.concatenate([known, contents[places[: len(learnt)]]]), return_index=True)
+        values = np.concatenate([values, np.array(learnt, dtype)])[order]
+        with suppress(OSError), atomic_file(memo) as file:
+            np.savez(file, contents=known, values=values)
+    return known, values
 
 
 def _read_memo(memo: Path, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

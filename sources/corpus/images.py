@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
 from compvqa.sources.cache import digest
 from compvqa.sources.corpus.checks import describe_gap
-from compvqa.sources.corpus.inputs import Inputs, find_photos, find_questions
+from compvqa.sources.corpus.inputs import Inputs, find_photos
+from compvqa.sources.corpus.namesakes import Namesakes
 from compvqa.sources.corpus.prepared import Corpus
 from compvqa.sources.corpus.settings import CorpusSettings
 from compvqa.sources.datasets.catalogue import download_remedy
 from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.table import QuestionTable, derived_table
-from compvqa.sources.vision.features import open_feature_store
-from compvqa.sources.vision.photos import Photos, check_namesakes, other_names
+from compvqa.sources.vision.features import find_feature_files, open_feature_store
+from compvqa.sources.vision.photos import Photos
 from compvqa.sources.vision.store import Extract, FromPhotos, VisualStore
 
 _MOST_WITHOUT_PHOTO = 0.02  # more points to a wrong folder, or to a download that did not finish
@@ -29,12 +30,11 @@ def open_images(
     """The store, and per split the store row of each of its table's `image_ids`."""
     if inputs.features:
         store = open_feature_store(settings.name, inputs.features, settings.features)
-        rows = {split: store.rows_of(table.image_ids) for split, table in tables.items()}
         if settings.data_set.names_photos_by_path:
-            _find_under_other_names(store, tables, rows)
-            homes = {split: _photos_of(settings, inputs, split) for split in tables}
-            for split, table in tables.items():
-                check_namesakes(table.image_ids.tolist(), homes[split], list(homes.values()))
+            namesakes, photos = Namesakes(store), {split: _photos_of(settings, inputs, split) for split in tables}
+            rows = {split: namesakes.add(table.image_ids.tolist(), photos[split]) for split, table in tables.items()}
+        else:
+            rows = {split: store.rows_of(table.image_ids) for split, table in tables.items()}
     elif extract is None:
         raise UserError("data.features.source is photos, but these weights need their published features.")
     else:
@@ -46,19 +46,21 @@ def open_images(
 
 
 def check_new_tables(corpus: Corpus, trained: CorpusSettings) -> None:
-    """A table that is scored on a run's feature files must not give their names to other photos."""
-    if corpus.settings.data_set.names_photos_by_path and not isinstance(corpus.store, FromPhotos):
+    """A table that is scored on a run's own feature files must not give their names to other photos."""
+    if not corpus.settings.data_set.names_photos_by_path or isinstance(corpus.store, FromPhotos):
+        return
+    if (before := _feature_files(trained)) and before <= _feature_files(corpus.settings):
+        namesakes = Namesakes.of_run(trained, corpus.store)
         for split, table in corpus.tables.items():
-            check_namesakes(table.image_ids.tolist(), corpus.photos(split), photos_by_table(trained))
+            namesakes.add(table.image_ids.tolist(), corpus.photos(split))
 
 
-def photos_by_table(settings: CorpusSettings) -> list[Photos]:
-    """For each split that `data.files` names, and for the data root, its photos."""
-    tables: list[dict[str, list[Path]]] = []
-    for split in settings.files:
-        with suppress(UserError):  # the photos may outlive their tables
-            tables.append({split: find_questions(settings, split).paths})
-    return [find_photos(settings, settings.data_set.root, each) for each in [*tables, {}]]
+def _feature_files(settings: CorpusSettings) -> set[Path]:
+    with suppress(UserError):
+        return {
+            path.resolve() for path in find_feature_files(settings.name, settings.data_set.root, settings.features, [])
+        }
+    return set()
 
 
 def with_photos(settings: CorpusSettings, inputs: Inputs, train: QuestionTable) -> QuestionTable:
@@ -103,20 +105,3 @@ def _from_photos(
         known |= parts[-1]
     store = extract(parts)
     return store, {split: store.rows_of(np.array(each)) for split, each in names.items()}
-
-
-def _find_under_other_names(store: VisualStore, tables: Mapping[str, QuestionTable], rows: Rows) -> None:
-    """A feature file has `700` or `a` where a table has `COCO_val2014_000000000700.jpg` or `images/a.png`."""
-    if not any((each < 0).any() for each in rows.values()):
-        return
-    row_of = {key: row for row, key in reversed(list(enumerate(store.image_ids.tolist())))}
-    taken: dict[int, str] = {}
-    for split, table in tables.items():
-        for place in np.flatnonzero(rows[split] < 0):
-            key = str(table.image_ids[place])
-            row = rows[split][place] = next((row_of[name] for name in other_names(key) if name in row_of), -1)
-            if row >= 0 and PurePosixPath(other := taken.setdefault(row, key)).parent != PurePosixPath(key).parent:
-                raise UserError(
-                    f"{other} and {key} would both get the features of the image {store.image_ids[row]}. "
-                    "Give the images the same ids in the tables and in the feature files."
-                )

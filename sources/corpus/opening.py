@@ -49,7 +49,7 @@ def open_corpus(
         images: if False, read only the questions. Such a corpus cannot be trained on or scored.
         choices: those of `Corpus.choices` that existing weights were trained with.
     """
-    settings = with_benchmarks_found(settings)
+    settings = with_benchmarks_found(settings.as_format_1_read() if choices.get("format_1_tables") else settings)
     splits = list(dict.fromkeys([settings.train] * training + settings.evaluation_splits))
     counted = [] if answers is not None or settings.answers.file else settings.answers.splits
     counted = [settings.train] if counted == ["train"] else counted

@@ -100,7 +100,11 @@ class Corpus:
     def choices(self) -> dict[str, Any]:
         """What was decided on opening the data, and must stay so for weights that are trained on it."""
         synonyms = list(self.holdout.rule.synonyms) if self.holdout else []
-        return {"grey_range": self.store.identity.get("grey_range"), "holdout_synonyms": synonyms}
+        return {
+            "grey_range": self.store.identity.get("grey_range"),
+            "holdout_synonyms": synonyms,
+            "format_1_tables": self.settings.reads_as_format_1,
+        }
 
     def fingerprints(self) -> dict[str, Any]:
         """Digests of the questions, features and answers, by which a run notices that its data has changed."""

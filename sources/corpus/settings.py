@@ -1,9 +1,18 @@
 """The settings that say which data an experiment reads. Data sets and benchmarks add their own keys to these."""
 
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, create_model, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    create_model,
+    field_validator,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
 from compvqa.sources.datasets.data_set import DataSet, StandIn
@@ -57,6 +66,19 @@ class CorpusSettings(Settings):
     answers: AnswerSettings = AnswerSettings()  # the answer list
     features: FeatureSettings = FeatureSettings()  # the images' region features
     grounding: GroundingSettings = GroundingSettings()  # how grounding recall is measured
+
+    _reads_as_format_1: bool = PrivateAttr(False)
+
+    @property
+    def reads_as_format_1(self) -> bool:
+        """Whether the data is for a run of that format, which is given its tables as it was trained on them."""
+        return self._reads_as_format_1
+
+    def as_format_1_read(self) -> Self:
+        """The same settings, for such a run."""
+        copy = self.model_copy()
+        copy._reads_as_format_1 = True
+        return copy
 
     @classmethod
     def known_fields(cls) -> dict[str, FieldInfo]:

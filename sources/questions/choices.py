@@ -26,9 +26,13 @@ class ChoiceQuestion(Question):
     label: str = ""  # the answer as the table gives it: a text, a letter or a position
 
 
+def has_choices(cells: Mapping[str, Any], roles: Mapping[str, str]) -> bool:
+    """In a list, or in the columns A, B, C and so on. A-OKVQA's `direct_answers` were given without seeing any."""
+    return plain(roles.get("answer", "")) != "directanswers" and ("choices" in roles or {"A", "B"} <= cells.keys())
+
+
 def choices_in(cells: Mapping[str, Any], roles: Mapping[str, str], place: str) -> list[str]:
-    """From a list, or from the columns A, B, C and so on. A-OKVQA's `direct_answers` were given without seeing any."""
-    if plain(roles.get("answer", "")) == "directanswers" or not ("choices" in roles or {"A", "B"} <= cells.keys()):
+    if not has_choices(cells, roles):
         return []
     if "choices" not in roles:
         found = [cells[letter] for letter in takewhile(cells.__contains__, ascii_uppercase)]
@@ -37,7 +41,10 @@ def choices_in(cells: Mapping[str, Any], roles: Mapping[str, str], place: str) -
     if isinstance(found, dict):
         found = [found[letter] for letter in sorted(found)]
     if not isinstance(found, list):
-        raise UserError(f"{place}: '{roles['choices']}' should be a list such as ['red', 'blue'], not {found!r:.60}.")
+        raise UserError(
+            f"{place}: '{roles['choices']}' should be a list such as ['red', 'blue'], not {found!r:.60}. If it holds "
+            "no choices, add `choices: false` to the settings of the columns, or give --columns choices=false."
+        )
     choices = [question_in(each, place) for each in found]
     while choices and not choices[-1]:
         choices.pop()

@@ -68,10 +68,6 @@ class Photos:
                 return Path(files[0])
         return None
 
-    def namesake(self, path: Path) -> Path | None:
-        """The photo here that a feature file would know by the same id as that one."""
-        return next(filter(None, map(self.find, other_names(path.name))), None)
-
     def _has_its_folder(self, image_id: str) -> bool:
         """If the folder that a cell names lies beside the table, a namesake elsewhere is another photo."""
         folder = image_id.rpartition("/")[0]
@@ -106,17 +102,6 @@ class Photos:
                 f"({some_of(missing)}). {self._remedy}"
             )
         return [path for path in found if path]
-
-
-def check_namesakes(image_ids: Sequence[str], own: Photos, others: Sequence[Photos]) -> None:
-    """Features are found by a photo's name, so it must not be that of another photo beside another table."""
-    for other in {each.home: each for each in others if each.home != own.home}.values():
-        for image_id, path in zip(image_ids, own.find_all(image_ids), strict=True):
-            if path and (namesake := other.namesake(path)) and not is_same_photo(path, namesake):
-                raise UserError(
-                    f"{path} and {namesake} are different photos, and would both get the features of the image "
-                    f"'{image_id}'. Give the images ids of their own, in the tables and in the feature files."
-                )
 
 
 def _listed(folders: Iterable[Path]) -> dict[str, list[str]]:

@@ -24,8 +24,7 @@ def staged(store: VisualStore, target: str) -> VisualStore:
         raise UserError(f"data.features.stage_to is '{target}', but that variable is not set here.")
     place = Path(folder).expanduser() / "compvqa"
     parts = [_copy(part, place, store.parts[number + 1 :]) for number, part in enumerate(store.parts)]
-    build, (_, *others) = store.__reduce__()  # as a loader's worker rebuilds it, so that it keeps its class
-    return build(parts, *others)
+    return store.read_from(parts)
 
 
 def _copy(part: Artefact, folder: Path, later: Sequence[Artefact]) -> Artefact:

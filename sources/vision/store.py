@@ -39,6 +39,13 @@ class VisualStore:
     def __reduce__(self) -> tuple[Any, ...]:
         return VisualStore, (self.parts, self.extractor, self.colour_order)
 
+    def read_from(self, parts: Sequence[Artefact]) -> "VisualStore":
+        """The same store in every respect, on copies of its parts."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        VisualStore.__init__(copy, parts, self.extractor, self.colour_order)
+        return copy
+
     @property
     def identity(self) -> dict[str, Any]:
         """What a checkpoint must agree with."""

@@ -5,6 +5,7 @@ import json
 import pandas as pd
 import pytest
 
+from cards import write_table
 from helpers import dump
 
 TRUTH = {"image": ["0.png", "1.png", "2.png"], "question": ["Q0?", "Q1?", "Q2?"], "answer": ["red", "green", "blue"]}
@@ -189,3 +190,49 @@ def test_real_files_find_their_questions_in_the_official_truth(score, samples):
     assert score(truth, sheet, "--partial") == 46.6
     log = [samples / "other-tools/lmms-eval" / name for name in ("truth_made_from_it.json", "samples_gqa-ru.jsonl")]
     assert score(*(path.read_bytes() for path in log), "--short-answers", scorer="gqa") == 55
+
+
+def scored(cli, folder, header, truth, predictions, *flags, prediction_header=("id", "prediction")):
+    write_table(folder / "truth.csv", truth, header)
+    write_table(folder / "given.csv", predictions, prediction_header)
+    files = ["--truth", folder / "truth.csv", "--predictions", folder / "given.csv"]
+    status, output, message = cli("score", "table", *files, "--json", *flags)
+    return message if status else json.loads(output)["accuracy"]
+
+
+def test_choices_may_be_predicted_as_the_truth_gives_them_or_in_mixed_ways(cli, tmp_path):
+    header = ("id", "answer", "choices")
+    numbers = [("a", 0, [4, 5, 6]), ("b", 2, [7, 8, 9])]
+    assert scored(cli, tmp_path, header, numbers, [("a", 0), ("b", 2)]) == 100
+    assert scored(cli, tmp_path, header, [("a", 4, [4, 5, 6]), ("b", 9, [7, 8, 9])], [("a", 0), ("b", 2)]) == 0
+    words = [(key, "fig", ["axe", "fig"]) for key in "abc"]
+    assert scored(cli, tmp_path, header, words, [("a", "B"), ("b", "fig"), ("c", "fig")]) == 100
+
+
+def test_a_column_that_only_has_the_name_of_choices_can_be_ignored(cli, tmp_path):
+    files = ("id", "answer", "options"), [("a", "red", "outdoor")], [("a", "red")]
+    assert "choices=false" in scored(cli, tmp_path, *files)
+    assert scored(cli, tmp_path, *files, "--columns", "choices=false") == 100
+
+
+def test_a_prediction_that_repeats_a_whole_list_of_annotators_is_in_doubt(cli, tmp_path):
+    rows = [("a", "[10, 20, 30, 40]"), ("b", "[1, 2]")]
+    assert "write it in the truth as ['[10, 20, 30, 40]']" in scored(cli, tmp_path, ("id", "answer"), rows, rows)
+    assert scored(cli, tmp_path, ("id", "answer"), [(key, [cell]) for key, cell in rows], rows) == 100
+
+
+@pytest.mark.parametrize(
+    ("asked", "fits"),
+    [("Q: what is on the small table by the open window Short answer:", True), ("What is on", False)],
+)
+def test_a_prompt_may_drop_the_question_mark(cli, tmp_path, asked, fits):
+    truth = [("a", "What is on the small table by the open window?", "cup"), ("b", "Is it red?", "no")]
+    found = scored(
+        cli,
+        tmp_path,
+        ("id", "question", "answer"),
+        truth,
+        [("a", asked, "cup"), ("b", "Is it red?", "no")],
+        prediction_header=("id", "prompt", "prediction"),
+    )
+    assert (found == 100) == fits

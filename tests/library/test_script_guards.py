@@ -1,5 +1,6 @@
 """What a script can get wrong without noticing: the split, the checkpoint, and changes to its DataModule."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -228,3 +229,13 @@ def test_an_answer_without_a_trained_output_is_barred_until_training(cards):
     backbone.logits = lambda fused: torch.full((1, 4), torch.nan)
     with pytest.raises(UserError, match="NaN"):
         backbone.best_answers(fused, 2)
+
+
+def test_a_checkpoint_keeps_the_room_that_its_paraphrases_needed(cards):
+    longer = {"question": QUESTION, "paraphrases": ["What is the colour of the card?"]}
+    Path("paraphrases.jsonl").write_text(json.dumps(longer))
+    data = table(**STORED, mining={"question_supports": {"source": "file", "size": 2}})
+    trained, fresh = base(data, max_tokens=6), base(data, max_tokens=6)
+    expected = fitted(trained, data, Sups(modality="question", k_q=1), epochs=2).validate(trained, data)
+    assert stock().validate(fresh, data, ckpt_path="model.ckpt") == expected
+    assert fresh.backbone.tokeniser.max_tokens == trained.backbone.tokeniser.max_tokens > 6

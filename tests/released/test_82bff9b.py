@@ -17,7 +17,7 @@ from compvqa.run.folder import RunFolder
 from compvqa.sources.errors import UserError
 from helpers import weights
 
-RUNS = ["sups", "lora", "pixels", "deep", "features", "holdout", "plugin"]
+RUNS = ["sups", "lora", "pixels", "deep", "features", "holdout", "plugin", "choices"]
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +53,7 @@ def test_the_same_command_resumes_a_stopped_run_to_the_released_weights(cli, sto
     (resumed,) = (path.parent for path in Path("runs").glob("*/metrics.json"))
     assert_same_weights(resumed, f"finished/{name}")
     assert evaluate_run(resumed).path == resumed
+    assert RunFolder(resumed).metrics()["val"]["notes"] == RunFolder(Path("finished", name)).metrics()["val"]["notes"]
     assert (
         RunFolder(resumed).metrics()["val"]["accuracy"]
         == RunFolder(Path("finished", name)).metrics()["val"]["accuracy"]

@@ -70,6 +70,7 @@ RUNS = {
     "features": ["cards.yaml", FEATURES, *SHORT],
     "holdout": ["cards.yaml", FEATURES, *SHORT, *HELD_OUT],
     "plugin": ["cards.yaml", FEATURES, *SHORT, *PLUGIN],
+    "choices": ["cards.yaml", FEATURES, *SHORT, "data.files={train: choices_train.csv, val: choices_val.csv}"],
 }
 EXPORTED = ("lora", "pixels", "deep")
 SWEEP = ["sweep", "sups_k", *GQA, TRANSLATED, "seeds=[0,1]", "only=[baseline,K_q 1]", "run_dir=sweep"]
@@ -98,6 +99,8 @@ def write_inputs():
         for number in numbers:
             grey = np.full((8, 8), (50_000, 12_500, 3_100)[number % 3] + 300 * number, np.uint16)
             Image.fromarray(grey).save(f"deep/{number}.png")
+        by_position = [(f"images/{n}.bmp", QUESTION, n % 3, COLOURS) for n in numbers]
+        write_table(f"choices_{split}.csv", by_position, ("image", "question", "answer", "choices"))
         named = (row for noun in ("card", "sofa", "couch") for row in rows_of(numbers, f"What colour is the {noun}?"))
         write_table(f"sofa_{split}.csv", [*named, (f"images/{numbers[0]}.bmp", "What is the sofa made of?", "leather")])
     paint("new.bmp", "red", 99)

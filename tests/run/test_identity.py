@@ -98,7 +98,7 @@ def test_a_model_on_stored_features_takes_no_new_photo_for_its_namesake(cli):
     for cell in ("{}.jpg", "{}"):
         write_table("new/q.csv", [(cell.format(n), "Which colour?", COLOURS[(n + 1) % 3]) for n in range(3)])
         assert "cannot read a new photo" in predicted(cli, "new/q.csv")
-        with pytest.raises(UserError, match="are different photos, and would both get the features"):
+        with pytest.raises(UserError, match="would both get the features"):
             evaluate_run(Path("run"), ["data.files.val=new/q.csv"])
         with pytest.raises(UserError, match="would both get the features"):
             checked_corpus(experiment(FEATURES, "data.files.val=new/q.csv"))
@@ -108,6 +108,21 @@ def test_a_model_on_stored_features_takes_no_new_photo_for_its_namesake(cli):
     assert predicted(cli, "again/q.csv") == COLOURS * 4
     assert compvqa.load("run").predict(np.int64(13), QUESTION) == ["green"]
     assert compvqa.load("run").predict(np.arange(12, 15), QUESTION) == COLOURS
+
+
+def test_a_namesake_is_refused_beside_the_runs_own_tables_and_without_its_photo(cli):
+    Path("images").rename("photos")  # no folder that ids are looked for in
+    for table in ("train.csv", "val.csv"):
+        Path(table).write_text(Path(table).read_text().replace("images/", "photos/"))
+    fit(FEATURES)
+    write_table("fresh.csv", [(f"fresh/{number}.bmp", "Which colour?", "red") for number in (12, 13)])
+    for _ in ("without their photos", "with them"):
+        assert "cannot read a new photo" in predicted(cli, "fresh.csv")
+        with pytest.raises(UserError, match="would both get the features of the image 12"):
+            evaluate_run(Path("run"), ["data.files.val=fresh.csv"])
+        paint("fresh/12.bmp", "blue")
+    write_table("apart/q.csv", [(f"../photos/{number}.bmp", QUESTION, "") for number in (12, 13)])
+    assert (predicted(cli, "apart/q.csv"), predicted(cli, "val.csv")) == (COLOURS[:2], COLOURS * 2)
 
 
 @pytest.mark.parametrize("cell", ["images/{}.bmp", "{}.bmp", "{}"])
@@ -136,7 +151,7 @@ def write_deep(levels):
 @pytest.mark.parametrize("levels", [(50_296, 12_541, 3_136), (3_143, 783, 400), (30_600, 30_300, 30_000)])
 def test_deep_photos_keep_their_brightness_in_training_and_afterwards(levels):
     write_deep(levels)
-    run = fit("trainer.max_steps=60")
+    run = fit("trainer.max_steps=60", "data.features.stage_to=staged")
     assert (accuracy(run), evaluate_run(run.path).path) == (100, run.path)
     write_table("dark.csv", [(f"{number}.png", QUESTION, "blue") for number in (14, 17)])
     assert accuracy(evaluate_run(run.path, ["data.files.val=dark.csv", "checkpoint.report=last"])) == 100

@@ -10,8 +10,8 @@ FILE, SCORING = "file.", "scoring."  # what a backbone's setting names, and what
 
 
 def recorded_choices(manifest: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The run's `Corpus.choices`. Format 1 scaled each deep photo alone, and held out no synonyms."""
-    return manifest.get("choices", {"grey_range": PER_PHOTO, "holdout_synonyms": []})
+    """The run's `Corpus.choices`. Format 1 scaled each deep photo alone, held out no synonyms and read no choices."""
+    return manifest.get("choices", {"grey_range": PER_PHOTO, "holdout_synonyms": [], "format_1_tables": True})
 
 
 def former_names(fingerprints: Mapping[str, Any]) -> dict[str, str | None]:

@@ -55,20 +55,26 @@ class OwnTables(VqaStyle):
         return self._table(paths, training, self._clashes(paths, training))
 
     def _table(self, paths: Sequence[Path], training: bool, renamed: Sequence[Mapping[str, str]] = ()) -> QuestionTable:
-        reader = TableReader(self.settings.columns, training, bool(self.data.features.files), renamed)
+        has_features = bool(self.data.features.files)
+        earlier, todays = (
+            TableReader(self.settings.columns, training, has_features, renamed, shows_choices=each)
+            for each in (False, True)
+        )
 
-        def converted(version: int) -> QuestionTable:
+        def converted(version: int, reader: TableReader) -> QuestionTable:
             reading = Digest(digest([version, training, reader.has_features, renamed]))
             return self._converted(paths, reader, columns=reader.columns.model_dump(), reading=reading)
 
-        table = converted(_READING)
+        table = converted(_READING, earlier)
+        if self.data.reads_as_format_1:
+            return table
         report, checked = table.artefact.report, cache_folder() / "hashes" / f"{table.artefact.fingerprint}.unchanged"
         if "read_anew" not in report and not checked.exists():  # a release converted it
-            deque(reader(paths), maxlen=0)
-            if not (report := reader.report)["read_anew"]:
+            deque(earlier(paths), maxlen=0)
+            if not (report := earlier.report)["read_anew"]:
                 with suppress(OSError):
                     write_text(checked, "")
-        return converted(_NEW_READING) if report.get("read_anew") else table
+        return converted(_NEW_READING, todays) if report.get("read_anew") else table
 
     def _clashes(self, paths: Sequence[Path], training: bool) -> list[dict[str, str]]:
         """Tables in different folders may give one name to different photos. Those of later tables go by their path."""

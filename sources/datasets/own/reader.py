@@ -46,6 +46,7 @@ class TableReader:
         has_features: the images are known by id in feature files, so an id column goes before a file name's.
         renamed: for each file, the image cells that stand for another id.
         needs: the roles that every row must fill. Scoring needs only the answer.
+        shows_choices: if False, the columns of a multiple-choice question's choices are ignored.
         report: the columns that were used, and the rows that were skipped.
     """
 
@@ -54,6 +55,7 @@ class TableReader:
     has_features: bool = False
     renamed: Sequence[Mapping[str, str]] = ()
     needs: Sequence[str] = ("image", "question")
+    shows_choices: bool = True
     report: dict[str, Any] = field(default_factory=dict)
 
     func = staticmethod(read_own_table)  # its name is part of the cache key
@@ -96,7 +98,7 @@ class TableReader:
         text = question_in(row.get("question"), place)
         question = Question(id_text(row["id"], place, "id"), image, text)
         answers = answers_in(table.answer_cell(row.get("answer"), roles.get("answer", "")), place)
-        if choices := choices_in(cells, roles, place):
+        if self.shows_choices and self.columns.choices is not False and (choices := choices_in(cells, roles, place)):
             question = ChoiceQuestion(question.id, image, with_choices(text, choices), stem=text, choices=choices)
             question.label = next(iter(answers), "")
             answers = [table.reading(answer, choices) or answer for answer in answers]

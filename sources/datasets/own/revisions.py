@@ -9,6 +9,7 @@ from typing import Any
 
 from compvqa.sources.io.rows.cells import cell_text, is_blank, listed
 from compvqa.sources.io.rows.reading import class_labels, code_page, file_kind
+from compvqa.sources.questions.choices import has_choices
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.same_answer import answer_key
 
@@ -23,7 +24,7 @@ def row_is_read_anew(cells: Mapping[str, Any], roles: Mapping[str, str], questio
     texts = [cells[name] for name in roles.values() if isinstance(cells[name], str)]
     if isinstance(image, list) or isinstance(asked, list) or any(cell_text(text, "", "") != text for text in texts):
         return True
-    if isinstance(asked, str) and question.text != " ".join(asked.split()):  # it has choices, or lost a placeholder
+    if has_choices(cells, roles) or (isinstance(asked, str) and question.text != " ".join(asked.split())):
         return True
     if not isinstance(items := listed(answer), list) or is_blank(items):
         return False

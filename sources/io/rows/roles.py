@@ -1,6 +1,7 @@
 """Which column of a user's table holds the image, the question, the answer, the id and the choices."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from compvqa.sources.errors import UserError
 from compvqa.sources.settings import Settings, Text, stored_if_set
@@ -21,7 +22,9 @@ class ColumnSettings(Settings):
     question: Text | None = None  # the column with the question's text
     answer: Text | None = None  # the column with one answer, or with a list of several annotators' answers
     id: Text | None = None  # the column with the question's id; without one, the rows are numbered
-    choices: Text | None = stored_if_set(None, "the column with the list of a multiple-choice question's choices")
+    choices: Literal[False] | Text | None = stored_if_set(
+        None, "the column with the list of a multiple-choice question's choices; false if no column holds any"
+    )
 
     def names(self) -> dict[str, tuple[str, ...]]:
         return {role: (name,) if name else _USUAL_NAMES[role] for role, name in self}
@@ -35,4 +38,4 @@ def named_columns(words: Sequence[str]) -> ColumnSettings:
     named = dict(word.partition("=")[::2] for word in words)
     if not all(role in ColumnSettings.model_fields and name for role, name in named.items()):
         raise UserError("--columns takes ROLE=NAME, where the roles are image, question, answer, id and choices.")
-    return ColumnSettings(**named)
+    return ColumnSettings.model_validate(named | ({"choices": False} if named.get("choices") == "false" else {}))
