@@ -75,7 +75,8 @@ def real_train(samples):
 @pytest.mark.parametrize("concept", PAPER_HOLDOUTS[7:])
 def test_no_labelled_real_question_mentions_a_held_out_concept(real_train, concept):
     held = rows_by_rule(HoldOutRule.parse(concept, {}), real_train, check_answers=False)
-    mentions = re.compile(rf"\b{concept}(s|es)?\b", re.IGNORECASE)
+    names = "fridge|refrigerator" if concept == "fridge" else concept
+    mentions = re.compile(rf"\b({names})(s|es)?\b", re.IGNORECASE)
     assert len(held) > 50
     assert np.flatnonzero([bool(mentions.search(text)) for text in real_train.stream("text")]).tolist() == held.tolist()
 
