@@ -78,9 +78,10 @@ def best_readings(rows: Sequence[tuple[str, Sequence[str]]]) -> list[Reading]:
 def reading_of_answers(rows: Sequence[tuple[str, str, Sequence[str]]]) -> Reading:
     """How a table names its right choices, from each row's place, answer and choices."""
     best, *others = best_readings([row[1:] for row in rows])
+    has_stray_texts = best is by_text and sum(by_text(*row[1:]) is not None for row in rows) >= len(rows) / 2
     for place, cell, choices in rows:
         named = best(cell, choices)
-        if named is None and best is not by_text:
+        if named is None and not has_stray_texts:  # a few texts may be spelt otherwise than their choices
             raise UserError(
                 f"{place}: the answer {cell!r} is none of the {len(choices)} choices. Give each answer as a choice's "
                 "text, as its letter, or as its position counted from 0."

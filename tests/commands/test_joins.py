@@ -209,6 +209,12 @@ def test_choices_may_be_predicted_as_the_truth_gives_them_or_in_mixed_ways(cli, 
     assert scored(cli, tmp_path, header, words, [("a", "B"), ("b", "fig"), ("c", "fig")]) == 100
 
 
+def test_answers_that_name_no_choice_in_any_way_are_refused(cli, tmp_path):
+    truth = [("a", "1.0E+00", ["axe", "fig"]), ("b", "0.0E+00", ["axe", "fig"])]
+    found = scored(cli, tmp_path, ("id", "answer", "choices"), truth, [("a", "fig"), ("b", "axe")])
+    assert "'1.0E+00' is none of the 2 choices" in found
+
+
 def test_a_column_that_only_has_the_name_of_choices_can_be_ignored(cli, tmp_path):
     files = ("id", "answer", "options"), [("a", "red", "outdoor")], [("a", "red")]
     assert "choices=false" in scored(cli, tmp_path, *files)
