@@ -81,21 +81,25 @@ class Corpus:
         return AnswerPlaces(self.answers, self.settings.data_set.answer_key)
 
     @cached_property
-    def _question_hashes(self) -> dict[str, np.ndarray]:
+    def _known_hashes(self) -> dict[str, np.ndarray]:
         return {}
+
+    def _hashes_of(self, split: str) -> np.ndarray:
+        """[2, rows]: by what each image shows, and by its bytes, as checkpoints of format 1 have them."""
+        if split not in self._known_hashes:
+            table, store, rows = self.tables[split], self.store_of(split), self.store_rows[split]
+            images = np.stack([store.contents(rows), store.stored_contents(rows)])
+            self._known_hashes[split] = table.wording_hashes() ^ images[:, table.image_numbers]
+        return self._known_hashes[split]
 
     def question_hashes(self, split: str) -> np.ndarray:
         """[rows] uint64: a hash of each question's wording and of what its image shows. No id plays a part."""
-        if split not in self._question_hashes:
-            table, images = self.tables[split], self.store_of(split).contents(self.store_rows[split])
-            self._question_hashes[split] = table.wording_hashes() ^ images[table.image_numbers]
-        return self._question_hashes[split]
+        return self._hashes_of(split)[0]
 
     def is_among(self, split: str, hashes: np.ndarray) -> np.ndarray:
-        """[rows]: whether each question is one of a checkpoint's. Those of format 1 hashed the image's bytes."""
-        store, rows, own = self.store_of(split), self.store_rows[split], self.question_hashes(split)
-        to_bytes = store.contents(rows) ^ store.stored_contents(rows)
-        return np.isin(own, hashes) | np.isin(own ^ to_bytes[self.tables[split].image_numbers], hashes)
+        """[rows]: whether each question is one of a checkpoint's, of either format."""
+        by_content, by_bytes = np.isin(self._hashes_of(split), hashes)
+        return by_content | by_bytes
 
     def choices(self) -> dict[str, Any]:
         """What was decided on opening the data, and must stay so for weights that are trained on it."""
