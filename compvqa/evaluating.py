@@ -169,9 +169,8 @@ def initial_model(experiment: Experiment, corpus: Corpus) -> Backbone | None:
     if not (experiment.backbone_settings.published() or experiment.config.init_from):
         notice("Scoring random weights, as this experiment has no others. Name a trained run by its folder.")
     backbone = initial_backbone(experiment, corpus)
-    # An output that was never trained has a logit near 0, and would beat the trained ones, which are mostly negative.
-    if isinstance(backbone, ClassifierBackbone) and len(backbone.untrained_answers) < len(corpus.answers):
-        backbone.barred_answers = backbone.untrained_answers
+    if isinstance(backbone, ClassifierBackbone):
+        backbone.bar_untrained_answers()
     return backbone
 
 

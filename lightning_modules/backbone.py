@@ -171,6 +171,11 @@ class ClassifierBackbone(ClassifierPasses, Backbone):
         best = logits.argsort(descending=True, stable=True)[: min(count, len(logits) - len(self.barred_answers))]
         return [(self.blueprint.answers[index], float(logits[index].sigmoid())) for index in best.tolist()]
 
+    def bar_untrained_answers(self) -> None:
+        """For scoring initial weights. An untrained output's logit is near 0, and would beat most trained ones."""
+        has_trained_ones = len(self.untrained_answers) < len(self.blueprint.answers)
+        self.barred_answers = self.untrained_answers if has_trained_ones else ()
+
     def _allowed_logits(self, fused: Fused) -> torch.Tensor:
         """[B, A], with minus infinity for the barred answers."""
         logits = self.logits(fused)

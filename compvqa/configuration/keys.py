@@ -1,6 +1,6 @@
 """Settings as flat keys, and which of them decide a run's result. Imports no torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -25,6 +25,15 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def with_texts(value: Any, change: Callable[[str, str], str], prefix: str = "") -> Any:
+    """With each text in nested values replaced by `change(its full key, text)`."""
+    if isinstance(value, Mapping):
+        return {name: with_texts(each, change, f"{prefix}{name}.") for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_texts(each, change, prefix) for each in value]
+    return change(prefix.removesuffix("."), value) if isinstance(value, str) else value
 
 
 def essential(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ OmegaConf takes `${key}` for another setting's value, and `???` for a missing on
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import cycle, repeat
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import yaml
 from omegaconf import Container, DictConfig, OmegaConf, grammar_parser
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
+from compvqa.configuration.keys import with_texts
 from compvqa.sources.errors import UserError, first_line
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 10_000
@@ -109,21 +110,13 @@ def to_yaml(values: dict[str, Any]) -> str:
 
 
 def escaped(values: Any) -> Any:
-    def escape(text: str) -> str:
+    def escape(key: str, text: str) -> str:
         return "\\" + text if re.fullmatch(r"\\*\?\?\?", text) else re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)
 
-    return _with_texts(escape, values)
+    return with_texts(values, escape)
 
 
 def unescaped(config: Container) -> Any:
     """As plain values. References stay as they were written."""
     values = OmegaConf.to_container(config)
-    return _with_texts(lambda text: re.sub(r"(?<!\\)(\\*)\1\\\$\{", r"\1${", text), values)
-
-
-def _with_texts(change: Callable[[str], str], values: Any) -> Any:
-    if isinstance(values, dict):
-        return {name: _with_texts(change, value) for name, value in values.items()}
-    if isinstance(values, list | tuple):
-        return [_with_texts(change, value) for value in values]
-    return change(values) if isinstance(values, str) else values
+    return with_texts(values, lambda key, text: re.sub(r"(?<!\\)(\\*)\1\\\$\{", r"\1${", text))

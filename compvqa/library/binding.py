@@ -14,7 +14,7 @@ from compvqa.configuration.compose import compose_values
 from compvqa.datamodules import DataSettings, VqaDataModule
 from compvqa.datamodules.plan import AuxiliarySettings
 from compvqa.library.planning import plan_fit
-from compvqa.lightning_modules import Backbone, ClassifierBackbone, Regulariser, VqaModule
+from compvqa.lightning_modules import ClassifierBackbone, Regulariser, VqaModule
 from compvqa.lightning_modules.text_limits import fit_to_texts
 from compvqa.mining import Mine
 from compvqa.preparation import (
@@ -115,7 +115,11 @@ class Binding:
                 self._limit, trainer.limit_train_batches = (trainer, trainer.limit_train_batches), 1.0
         else:
             look_up_words(backbone, corpus, {})
-        _bar_untrained_answers(backbone, is_initial=not (fitting or module.task_steps_done))
+        if isinstance(backbone, ClassifierBackbone):
+            if fitting or module.task_steps_done:
+                backbone.barred_answers = ()
+            else:
+                backbone.bar_untrained_answers()
 
     @property
     def _device(self) -> str:
@@ -162,10 +166,3 @@ def features_dtype(settings: Mapping[str, Any]) -> str | None:
 def _training(experiment: Experiment) -> Experiment:
     trainer = experiment.config.trainer.model_copy(update={"max_epochs": 1})
     return replace(experiment, config=experiment.config.model_copy(update={"trainer": trainer}))
-
-
-def _bar_untrained_answers(backbone: Backbone, is_initial: bool) -> None:
-    """As `compvqa eval` does for weights that have not been trained here."""
-    if isinstance(backbone, ClassifierBackbone):
-        has_trained_ones = len(backbone.untrained_answers) < len(backbone.blueprint.answers)
-        backbone.barred_answers = backbone.untrained_answers if is_initial and has_trained_ones else ()

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from compvqa import __version__
+from compvqa.configuration.keys import with_texts
 from compvqa.library.images import ImageReader
 from compvqa.library.saved import CONFIG, EXPORT_FORMAT_VERSION, EXTRACTOR, HISTORY, WEIGHTS, Saved
 from compvqa.mining.encoders.feature_extraction import FROM_PHOTOS
@@ -101,15 +102,6 @@ def _evaluated_questions(saved: Saved) -> Iterator[str]:
         yield from pq.read_table(path, columns=["text"])["text"].to_pylist()
 
 
-def _with_texts(value: Any, change: Callable[[str, str], str], prefix: str = "") -> Any:
-    """With each text in nested values replaced by `change(its full key, text)`."""
-    if isinstance(value, Mapping):
-        return {name: _with_texts(each, change, f"{prefix}{name}.") for name, each in value.items()}
-    if isinstance(value, list):
-        return [_with_texts(each, change, prefix) for each in value]
-    return change(prefix.removesuffix("."), value) if isinstance(value, str) else value
-
-
 def _paths_in(config: Mapping[str, Any], backbone_files: Sequence[str]) -> set[tuple[str, str]]:
     """The keys and values of the settings that are paths of this machine.
 
@@ -123,7 +115,7 @@ def _paths_in(config: Mapping[str, Any], backbone_files: Sequence[str]) -> set[t
             paths.add((key, text))
         return text
 
-    _with_texts(config, collect)
+    with_texts(config, collect)
     return paths
 
 
@@ -132,7 +124,7 @@ def _last_name(path: str) -> str:
 
 
 def _without_paths(settings: Mapping[str, Any], paths: set[tuple[str, str]], prefix: str = "") -> Any:
-    return _with_texts(settings, lambda key, text: _last_name(text) if (key, text) in paths else text, prefix)
+    return with_texts(settings, lambda key, text: _last_name(text) if (key, text) in paths else text, prefix)
 
 
 def _prose_without_paths(value: Any, paths: set[tuple[str, str]]) -> Any:
@@ -144,7 +136,7 @@ def _prose_without_paths(value: Any, paths: set[tuple[str, str]]) -> Any:
             text = text.replace(path.rstrip("/") or path, _last_name(path))
         return _FOLDERS_IN_A_SENTENCE.sub(r"\1", text)
 
-    return _with_texts(value, shortened)
+    return with_texts(value, shortened)
 
 
 def _card(content: Mapping[str, Any], reads_photos: bool, questions: int, remarks: list[str]) -> str:
