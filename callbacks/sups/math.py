@@ -7,12 +7,7 @@ from compvqa import losses
 from compvqa.lightning_modules import Encoding
 from compvqa.losses import contrastive_loss
 
-__all__ = ["contrastive_loss", "cosine", "flattened", "reconstruct", "reconstruct_aligned"]
-
-
-def flattened(encoding: Encoding) -> Tensor:
-    """[B, L * d] with padding zeroed."""
-    return losses.flat_states(encoding.states, encoding.mask)
+__all__ = ["contrastive_loss", "cosine", "reconstruct", "reconstruct_aligned"]
 
 
 def cosine(first: Encoding, second: Encoding) -> Tensor:

@@ -8,9 +8,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from compvqa.evaluation.benchmarks.benchmark import Answered, Benchmark, Scores, accuracy_by_part
-from compvqa.evaluation.metrics.gqa import gqa_score
 from compvqa.evaluation.metrics.prediction_files import files_in_place, predictions_in
-from compvqa.evaluation.metrics.scorer import FILES, add_partial_argument
+from compvqa.evaluation.metrics.scorer import FILES, add_partial_argument, exact_match
 from compvqa.evaluation.metrics.scores import Matching
 from compvqa.evaluation.reports.run_records import Column, FinishedRun, scored
 from compvqa.sources.datasets.gqa import read_gqa
@@ -62,7 +61,7 @@ class Sgl(Benchmark):
         for test, path in truth.items():
             matching = Matching(predictions_in(paths[test], options, partial(read_gqa, [path])), options.partial)
             try:
-                parts[test] = [gqa_score(*pair) for pair in matching.pairs(read_gqa([path]))]
+                parts[test] = [exact_match(*pair) for pair in matching.pairs(read_gqa([path]))]
             except UserError as error:
                 raise UserError(f"{test}, with the predictions in {paths[test]}: {error}") from error
             missing += matching.report()["missing"]

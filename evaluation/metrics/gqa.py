@@ -18,10 +18,6 @@ from compvqa.sources.questions.question import Question
 _COMMON_ATTRIBUTES = ["color", "material", "shape"]
 
 
-def gqa_score(question: Question, prediction: str) -> float:
-    return exact_match(question, prediction)
-
-
 def score_gqa(
     questions: Iterable[Question],
     predictions: Mapping[str, str],
@@ -48,7 +44,7 @@ def score_gqa(
     def balanced() -> Iterator[Question]:
         for question in questions:
             if question.id in predictions:
-                correct[question.id] = gqa_score(question, predictions[question.id])
+                correct[question.id] = exact_match(question, predictions[question.id])
             if question.balanced:
                 yield question
 

@@ -15,10 +15,6 @@ from compvqa.sources.vision.features import expected_feature_files, find_feature
 from compvqa.sources.vision.photos import Photos
 
 
-def data_root(settings: CorpusSettings) -> Path:
-    return settings.data_set.root
-
-
 def with_benchmarks_found(settings: CorpusSettings) -> CorpusSettings:
     """Switch on or off the benchmarks that were left to their files."""
     every = (kind(settings) for kind in benchmark_classes(settings.benchmarks))

@@ -7,7 +7,6 @@ import torch
 
 from compvqa.datamodules import VqaDataModule
 from compvqa.evaluating import evaluate_run
-from compvqa.sources.corpus.inputs import data_root
 from compvqa.sources.errors import UserError
 from compvqa.sources.questions.answers import answers_digest
 from helpers import SMALL, dump, on_root, trained, wandb_records
@@ -28,7 +27,7 @@ def test_with_no_data_the_remedy_is_given_and_nothing_is_trained(cli, tmp_path, 
 
 
 def test_every_figure_can_be_recomputed_from_the_folder(run, cli):
-    root = data_root(run.experiment().config.data)
+    root = run.experiment().config.data.data_set.root
     metrics = run.metrics()
     for split in ("val", "testdev"):
         files = [

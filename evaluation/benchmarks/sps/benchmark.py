@@ -14,9 +14,8 @@ from compvqa.evaluation.benchmarks.sps.files import PAPER_PAIRS, PATTERNS, REDRA
 from compvqa.evaluation.benchmarks.sps.redrawn import check_redrawn, redrawn_image_ids, redrawn_photos, redrawn_store
 from compvqa.evaluation.benchmarks.sps.report import CONSISTENCY, SIDES, pair_columns, substitution_row
 from compvqa.evaluation.benchmarks.sps.scores import Scorer, harmonic_mean, score_sps
-from compvqa.evaluation.metrics.gqa import gqa_score
 from compvqa.evaluation.metrics.prediction_files import files_in_place, predictions_in
-from compvqa.evaluation.metrics.scorer import FILES
+from compvqa.evaluation.metrics.scorer import FILES, exact_match
 from compvqa.evaluation.metrics.vqa import add_rule_argument, vqa_score
 from compvqa.evaluation.reports.run_records import Column, FinishedRun
 from compvqa.sources.corpus import Corpus
@@ -145,7 +144,7 @@ class Sps(Benchmark):
                 "Give --truth and --predictions two files each (A B), or six for word, visual entity and referent."
             )
         is_vqa = is_vqa_file(options.truth[0])
-        score: Scorer = partial(vqa_score, rule=options.rule) if is_vqa else gqa_score
+        score: Scorer = partial(vqa_score, rule=options.rule) if is_vqa else exact_match
         read = read_vqa_truth if is_vqa else read_gqa
         given = list(zip(options.truth, options.predictions, strict=True))
         truth = [list(read([path])) for path in options.truth]

@@ -124,12 +124,3 @@ def _against_settings(comparison: Comparison) -> dict[str, list[Charts]]:
             }
         sections[heading].append(Charts(charts, lines, x_label, dots=True))
     return sections
-
-
-def loss_curves(comparison: Comparison) -> str:
-    return _losses(comparison).as_html()
-
-
-def k_sweep(comparison: Comparison) -> str:
-    """The charts of scores against settings, without their headings."""
-    return "".join(charts.as_html() for each in _against_settings(comparison).values() for charts in each)

@@ -16,7 +16,7 @@ import pytest
 from compvqa.commands.compare import _read_runs
 from compvqa.evaluation.reports.comparison import compare
 from compvqa.evaluation.reports.page import as_page
-from compvqa.evaluation.reports.page.charts import loss_curves
+from compvqa.evaluation.reports.page.charts import _losses
 
 MARKUP = '"><script>{{ 1 }}</script>'
 NAMES = {"baseline": "_hidden $x$ $\\oops$", "K_q 1": "基线 بِ 🐈", "K_q 5": MARKUP}
@@ -80,9 +80,9 @@ def test_examples_are_counted_and_the_first_few_are_shown_with_their_boxes(compa
 
 
 def test_charts_neither_follow_nor_change_the_users_settings(comparison):
-    plain = loss_curves(comparison)
+    plain = _losses(comparison).as_html()
     with matplotlib.rc_context({"axes.facecolor": "red", "svg.fonttype": "path"}):
-        assert loss_curves(comparison) == plain
+        assert _losses(comparison).as_html() == plain
         assert matplotlib.rcParams["svg.fonttype"] == "path"
 
 
