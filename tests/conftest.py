@@ -8,8 +8,8 @@ from speedups import speed_up
 
 # Workers take whole files in order, so these go first and the short ones even out the end.
 LONGEST = """
-    test_pretend_gpu test_examples test_ranks test_resume test_damage test_stock_trainer test_sweeps test_hub
-    test_contract test_trained_models test_identity test_82bff9b test_sbatch test_references test_folders
+    test_pretend_gpu test_examples test_ranks test_resume test_damage test_stock_trainer test_sweeps test_hub_runs
+    test_hub test_contract test_trained_models test_identity test_82bff9b test_sbatch test_references test_folders
     test_fast_paths test_photo_folders test_reports test_own_tables test_package test_run_rules test_loading
 """
 

@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import tokenizers
 import torch
 import transformers as hf
+from PIL import Image
 
 from compvqa.lightning_modules.backbones.hub.settings import BLIP_VQA, SMOL_VLM
 
@@ -12,6 +14,11 @@ LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, 
 VISION = {**LAYERS, "image_size": 32, "patch_size": 8}
 SQUARE = {"height": 32, "width": 32}
 SENTENCES = ["What color is the dog?\nAnswer with a single word or phrase.", "Is it red? yes no USER: ASSISTANT: user"]
+QUESTIONS = ["Is it red?", "What color is the dog to the left of the {table}", "dog.", "What is it?"]
+PHOTOS = [
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8))
+    for seed, size in [(0, (60, 120)), (1, (130, 100)), (0, (60, 120)), (2, (90, 90))]
+]
 QWEN_PIECES = r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+"  # as in Qwen's, a mark takes the next line break along
 CONTENT = "{% for p in message.content %}{% if p.type == 'image' %}IMAGE{% else %}{{ p.text }}{% endif %}{% endfor %}"
 

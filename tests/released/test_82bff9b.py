@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -21,12 +20,9 @@ RUNS = ["sups", "lora", "pixels", "deep", "features", "holdout", "plugin", "choi
 
 
 @pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
+def stored(unpack, tmp_path, monkeypatch):
     """Works among the released folders, where nothing may be translated."""
-    with tarfile.open(Path(__file__).with_name("82bff9b.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COMPVQA_CACHE", str(tmp_path / "cache"))
+    unpack("82bff9b.tar.xz")
     monkeypatch.setattr(Translator, "round_trips", lambda *arguments: pytest.fail("it translates again"))
     monkeypatch.syspath_prepend(tmp_path)
     yield json.loads(Path("commands.json").read_text())

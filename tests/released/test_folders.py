@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import tarfile
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -18,12 +17,9 @@ RUNS = ["sups", "novel", "rephrasings", "table", "whole"]
 
 
 @pytest.fixture(autouse=True)
-def commands(tmp_path, monkeypatch):
+def commands(unpack, tmp_path):
     """Works among the released folders, and fails if anything is converted or mined again."""
-    with tarfile.open(Path(__file__).with_name("5677dc0.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COMPVQA_CACHE", str(tmp_path / "cache"))
+    unpack("5677dc0.tar.xz")
 
     def cached():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*/*") if path.suffix != ".lock"}

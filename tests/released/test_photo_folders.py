@@ -1,7 +1,6 @@
 """The release knew photos and `.npz` files by name and size. Its runs and caches of those still open."""
 
 import os
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -14,11 +13,8 @@ from released.write_photo_folders import RUNS
 
 
 @pytest.fixture(autouse=True)
-def released(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("5677dc0-photos.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COMPVQA_CACHE", str(tmp_path / "cache"))
+def released(unpack):
+    unpack("5677dc0-photos.tar.xz")
 
 
 def cached():
