@@ -10,7 +10,7 @@ import yaml
 
 from compvqa.probing.english import verb_forms
 from compvqa.probing.parts_of_speech import PARTS_OF_SPEECH
-from compvqa.probing.synonym import Synonym, swaps
+from compvqa.probing.synonym import Synonym, TaughtSynonym, UntaughtSynonym, swaps
 from compvqa.sources.questions.question import Question
 
 
@@ -139,7 +139,7 @@ def test_the_list_has_several_hundred_words_and_each_on_one_line():
     replaced = Counter(word for line in lines for word in re.split(" [=>] ", re.sub(r" > [^=>]+$", "", line)))
     assert len(replaced) > 300
     assert replaced.most_common(1)[0][1] == 1
-    assert set(general) <= set(replaced)
+    assert {*general["taught"], *general["untaught"]} <= set(replaced)
 
 
 @pytest.mark.parametrize("filler", ["the big sofa and ", "a ", " ", "red ", "x-", "'"])
@@ -147,3 +147,15 @@ def test_a_very_long_question_is_quick(filler):
     start = time.process_time()
     assert variant(f"Is the fridge by {filler * 20_000}it?").change == "fridge → refrigerator"
     assert time.process_time() - start < 2
+
+
+def test_the_halves_share_no_word_and_together_make_every_swap():
+    texts = ["Is the man next to the large sofa?", "What kind of fridge does the woman in the photo look at?"]
+    for text in texts:
+        assert sorted(swaps(text, half="taught") + swaps(text, half="untaught")) == sorted(swaps(text))
+    # Published figures rest on this cut.
+    assert [swap.new for swap in swaps(texts[0], half="taught")] == ["couch"]
+    assert [swap.new for swap in swaps(texts[0], half="untaught")] == ["guy", "beside", "big"]
+    question = Question("1", "1", texts[0])
+    assert TaughtSynonym().variant(question).change == "sofa → couch"
+    assert UntaughtSynonym().variant(question).change == "large → big"

@@ -28,6 +28,8 @@ BENCHMARKS = {
 }
 PROBES = {
     "synonym": "compvqa.probing.synonym.Synonym",
+    "synonym_taught": "compvqa.probing.synonym.TaughtSynonym",
+    "synonym_untaught": "compvqa.probing.synonym.UntaughtSynonym",
     "order": "compvqa.probing.rules.order.Order",
     "negation": "compvqa.probing.rules.negation.Negation",
     "mirror": "compvqa.probing.rules.mirror.Mirror",

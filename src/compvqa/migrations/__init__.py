@@ -53,6 +53,6 @@ LATER_SETTINGS: dict[str, dict[str, Any]] = {
     "BaseSettings": {"attention": "bottleneck", "standardise": False},
     "HubSettings": {"encoder_dtype": None, "quantise": None},
     "ConceptSettings": {"min_noun_share": 0.0},
-    "QuestionSupportSettings": {"min_usable": 0.25},
+    "QuestionSupportSettings": {"min_usable": 0.25, "synonyms": "all"},
     "TranslatorSettings": {"outward_model": None},
 }

@@ -59,7 +59,7 @@ class ProbeVariants(MiningStep):
         return [self._kind]
 
     def taught(self) -> list[str]:
-        return [self._kind.name]
+        return [self._kind.name, *self._kind.overlaps]
 
     def check(self, corpus: Corpus) -> None:
         self._probe(corpus)

@@ -64,6 +64,7 @@ class Probe:
         by_default: it runs if no probes are named, provided that nothing is in its way.
         asks_again: a variant is asked although the same question has been answered already.
         changes_photo: a variant may be asked of another photo, so it cannot be trained on.
+        overlaps: the names of other probes that make some of its variants, and so are taught along with it.
         inputs: what it may read beside the questions.
     """
 
@@ -71,6 +72,7 @@ class Probe:
     by_default: ClassVar[bool] = True
     asks_again: ClassVar[bool] = False
     changes_photo: ClassVar[bool] = False
+    overlaps: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, inputs: ProbeInputs | None = None) -> None:
         self.inputs = inputs or ProbeInputs()

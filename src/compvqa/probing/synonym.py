@@ -1,13 +1,15 @@
-"""The `synonym` probe: one word becomes an everyday synonym from synonyms.yaml."""
+"""The `synonym` probe and its two halves: one word becomes an everyday synonym from synonyms.yaml."""
 
 import hashlib
 import re
+import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
 
 import yaml
 
@@ -15,6 +17,9 @@ from compvqa.probing.english import plural, replaced, verb_forms
 from compvqa.probing.parts_of_speech import ADJECTIVES, PARTS_OF_SPEECH, Place
 from compvqa.probing.probe import Probe, Variant
 from compvqa.sources.questions.question import Question
+
+# The list is cut in two by whole lines, so that what training teaches can be tested on words that it never swapped.
+Half = Literal["taught", "untaught"]
 
 _WITH_PLURALS = ("noun", "the photo", "classifier")
 _VERBS = ("verb", "linking verb")
@@ -47,17 +52,37 @@ class Synonym(Probe):
     """One word becomes an everyday synonym, and the answer must stay."""
 
     name = "synonym"
+    overlaps: ClassVar[tuple[str, ...]] = ("synonym_taught", "synonym_untaught")
+    half: ClassVar[Half | None] = None
 
     def variant(self, question: Question) -> Variant | None:
-        found = swaps(question.text, [*question.answers, *question.targets, question.main_answer or ""])
+        found = swaps(question.text, [*question.answers, *question.targets, question.main_answer or ""], self.half)
         if not found:
             return None
         chosen = min(found, key=lambda swap: (swap.is_general, hashlib.sha256(ascii(swap.text).encode()).digest()))
         return Variant(chosen.text, f"{chosen.old} → {chosen.new}")
 
 
-def swaps(text: str, answers: Sequence[str] = ()) -> list[Swap]:
-    """Every safe swap of one word or fixed phrase in an English question, from left to right.
+class TaughtSynonym(Synonym):
+    """With the half of the list that training may use."""
+
+    name = "synonym_taught"
+    by_default = False
+    overlaps = ("synonym",)
+    half = "taught"
+
+
+class UntaughtSynonym(Synonym):
+    """With the half of the list that is kept for testing."""
+
+    name = "synonym_untaught"
+    by_default = False
+    overlaps = ("synonym",)
+    half = "untaught"
+
+
+def swaps(text: str, answers: Sequence[str] = (), half: Half | None = None) -> list[Swap]:
+    """Every safe swap of one word or fixed phrase in an English question, from left to right, by one `half` or both.
 
     A word stays if it is an option, a name or quoted, or if it or a synonym is in `answers` or elsewhere in the text.
     """
@@ -71,6 +96,8 @@ def swaps(text: str, answers: Sequence[str] = ()) -> list[Swap]:
     found = []
     for start, end, entry in _listed(words):
         line = entry.line
+        if half and line.half != half:
+            continue
         own = Counter(re.findall("[a-z]+", " ".join(words[start:end])))
         if end > free or any(mentions[word] > own[word] for word in line.words):
             continue
@@ -82,6 +109,12 @@ def swaps(text: str, answers: Sequence[str] = ()) -> list[Swap]:
             reworded = _written(text, tokens[start].start(), tokens[end - 1].end(), spelling, is_plural=entry.form == 1)
             found.append(Swap(reworded, entry.base, new, entry.base in line.general))
     return found
+
+
+def source_files() -> list[Path]:
+    """All that decides the `swaps`, for a cache's key."""
+    names = ("synonym.py", "synonyms.yaml", "english.py", "parts_of_speech.py")
+    return [Path(__file__).with_name(name) for name in names]
 
 
 def _plain(token: str) -> str:
@@ -141,6 +174,7 @@ class _Line:
     words: frozenset[str]  # the single words in all their forms
     stays: tuple[str, ...]  # the phrases that rule it out
     general: frozenset[str]  # its base forms that are in very many questions
+    half: Half
 
 
 class _Entry(NamedTuple):
@@ -169,7 +203,7 @@ def _listed(words: list[str]) -> Iterator[tuple[int, int, _Entry]]:
 def _entries() -> dict[str, _Entry]:
     """The list, by every form that a question may hold."""
     listed = yaml.safe_load(files(__package__).joinpath("synonyms.yaml").read_text(encoding="utf-8"))
-    general = frozenset(listed.pop("general"))
+    general = {word: half for half, words in listed.pop("general").items() for word in words}
     entries: dict[str, _Entry] = {}
     for part, lines in listed.items():
         for line, stays in lines.items():
@@ -177,11 +211,13 @@ def _entries() -> dict[str, _Entry]:
     return entries
 
 
-def _read_line(part: str, text: str, stays: list[str], general: frozenset[str]) -> dict[str, _Entry]:
+def _read_line(part: str, text: str, stays: list[str], general: Mapping[str, Half]) -> dict[str, _Entry]:
     tiers = [tier.split(" = ") for tier in text.split(" > ")]
     forms = {base: _forms(part, base) for tier in tiers for base in tier}
     words = {word for spellings in forms.values() for word in re.findall("[a-z]+", " ".join(spellings))}
-    line = _Line(part, frozenset(words - _PARTICLES), (*stays, *map(plural, stays)), general.intersection(forms))
+    own_general = frozenset(general.keys() & forms)
+    half = general[min(own_general)] if own_general else _half_by_checksum(tiers[0][0])
+    line = _Line(part, frozenset(words - _PARTICLES), (*stays, *map(plural, stays)), own_general, half)
     entries = {}
     for rank, tier in enumerate(tiers):
         for base in tier:
@@ -193,6 +229,11 @@ def _read_line(part: str, text: str, stays: list[str], general: frozenset[str]) 
                 if clear:
                     entries[spelling] = _Entry(line, base, slots[0], {other: forms[other][slots[0]] for other in clear})
     return entries
+
+
+def _half_by_checksum(first_word: str) -> Half:
+    """Nobody chooses, and a new line moves no other."""
+    return "untaught" if zlib.crc32(first_word.encode()) % 2 else "taught"
 
 
 def _forms(part: str, base: str) -> tuple[str, ...]:

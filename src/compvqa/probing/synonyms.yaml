@@ -10,7 +10,10 @@
 # and "bike lane" stay without being listed. Spellings ("donut", "doughnut") are no synonyms.
 
 # These are in so many questions that the probe swaps them only where it can swap nothing else.
-general: [person, man, woman, photo, picture, image, kind, type, look, next to, near, on top of, made of, shown]
+# Their lines go to the two halves in turn, by how common they are in GQA. A checksum of its first word places any other.
+general:
+  taught: [kind, type, person, photo, picture, image, woman, near, shown]
+  untaught: [look, man, on top of, made of, next to]
 
 noun:
   # People

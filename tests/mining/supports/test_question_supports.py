@@ -98,6 +98,31 @@ def test_a_source_without_one_usable_paraphrase_is_refused_also_from_the_cache(t
             mined(*root)
 
 
+@pytest.mark.parametrize(
+    ("synonyms", "swapped", "taught"),
+    [
+        ("all", {"Is the big sofa red?", "Is the large couch red?"}, {"synonym", "synonym_taught", "synonym_untaught"}),
+        ("taught", {"Is the large couch red?"}, {"synonym", "synonym_taught"}),
+    ],
+)
+def test_the_lexicon_swaps_synonyms_and_says_which_probes_it_teaches(toy_copy, synonyms, swapped, taught):
+    texts = ["Is the large sofa red?", "Is it a bus?"]
+    rows = {f"q{i}": {"imageId": "1000000", "question": text, "answer": "no"} for i, text in enumerate(texts)}
+    dump(toy_copy / "train_balanced_questions.json", rows)
+    (toy_copy / "paraphrases.jsonl").unlink()
+    overrides = ["regularisers.sups.modality=question", f"mining.question_supports.synonyms={synonyms}"]
+    experiment = small("gqa_lxmert_sups_lexicon", *on_root(toy_copy), *overrides)
+    artefact = mine(experiment, checked_corpus(experiment)).mined["question_supports"]
+    assert list(map(set, support_sets(artefact))) == [swapped, {"Is it a bus?"}]
+    assert "1 of 2 distinct questions have no paraphrase" in artefact.report["summary"]
+    assert set(experiment.mining["question_supports"].taught()) == taught
+
+
+def test_only_the_lexicon_can_keep_to_half_of_the_synonyms():
+    with pytest.raises(UserError, match="needs source=lexicon"):
+        small("gqa_lxmert_sups", "mining.question_supports.synonyms=taught")
+
+
 def test_a_file_for_other_questions_is_refused(three_questions):
     root = three_questions(dog=["Is it a puppy?"], cat=[])
     with pytest.raises(UserError, match=r"lacks 1 of 3 training questions \('Is it a bus\?'\)"):

@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from compvqa.mining.step import Mine, MiningSettings, MiningStep, lists_of
 from compvqa.mining.supports.translation import (
@@ -19,6 +20,7 @@ from compvqa.mining.supports.translation import (
     read_translations,
     translation_cost,
 )
+from compvqa.probing import synonym
 from compvqa.sources.cache import Artefact, Missing, build_once, share_left
 from compvqa.sources.cache.hashes import sha256
 from compvqa.sources.corpus import Corpus
@@ -27,6 +29,7 @@ from compvqa.sources.errors import UserError, some_of
 from compvqa.sources.io.files import locate
 from compvqa.sources.progress import notice, progress
 from compvqa.sources.questions.mined import Texts, TextWriter, read_paraphrases
+from compvqa.sources.questions.table import QuestionTable
 from compvqa.sources.settings import Settings, Text, for_hashing
 
 _SHOWN = 3  # questions of the first shard, and paraphrases of each
@@ -45,8 +48,11 @@ class FilterSettings(Settings):
 
 
 class QuestionSupportSettings(MiningSettings):
-    # Where paraphrases come from: back-translation by the `translator`, or a `file`.
-    source: Literal["translator", "file"] = "translator"
+    # Where paraphrases come from: back-translation by the `translator`, a `file`, or the swaps of the `synonym` probe's
+    # `lexicon`, which need no model and no filter.
+    source: Literal["translator", "file", "lexicon"] = "translator"
+    # For `lexicon` only: the whole list, or its `taught` half, which leaves `synonym_untaught` as a fair test.
+    synonyms: Literal["all", "taught"] = "all"
     # The model that translates questions into other languages and back.
     translator: TranslatorSettings = TranslatorSettings()
     file: Text = "paraphrases.jsonl"  # for `file` only: JSON lines, each with a `question` and its `paraphrases`
@@ -57,6 +63,12 @@ class QuestionSupportSettings(MiningSettings):
     size: PositiveInt = 24  # the paraphrases in each support set (the paper's M_q); a smaller set is filled with copies
     filters: FilterSettings = FilterSettings()  # the thresholds for dropping bad paraphrases
 
+    @model_validator(mode="after")
+    def _only_a_lexicon_has_halves(self) -> "QuestionSupportSettings":
+        if self.synonyms != "all" and self.source != "lexicon":
+            raise ValueError(f"synonyms={self.synonyms} needs source=lexicon, since other paraphrases use any word")
+        return self
+
 
 class QuestionSupports(MiningStep):
     """Writes `texts`, `supports` [distinct questions, M_q] into them, and `text_of_row` [rows]."""
@@ -64,6 +76,16 @@ class QuestionSupports(MiningStep):
     settings_type = QuestionSupportSettings
     settings: QuestionSupportSettings
     _reviewed: Path | None = None  # the folder of the translations that have passed `_review`
+
+    def caveats(self) -> list[str]:
+        if self.settings.source == "lexicon":
+            return ["The paraphrases are swaps from a list of synonyms. That is our extension."]
+        return []
+
+    def taught(self) -> list[str]:
+        if self.settings.source != "lexicon":
+            return []
+        return [self._probe.name, *self._probe.overlaps]
 
     def fetch(self, root: Path) -> None:
         if self.settings.source == "translator":
@@ -78,6 +100,8 @@ class QuestionSupports(MiningStep):
         settings = self.settings
         table = mine.corpus.train
         texts, text_of_row = table.distinct_texts()
+        if settings.source == "lexicon":
+            return self._from_the_lexicon(table, texts, text_of_row)
         source: dict[str, Any]
         if settings.source == "file":
             paths, read = [self._file(mine.corpus)], read_paraphrases
@@ -96,7 +120,7 @@ class QuestionSupports(MiningStep):
             if settings.source == "translator":  # one shard, or one for each worker, leaves no chance before
                 self._review(paths[0])
             np.save(folder / "text_of_row.npy", text_of_row)
-            report = self._write_sets(folder, texts, (record for path in paths for record in read(path)))
+            report = self._write_filtered(folder, texts, (record for path in paths for record in read(path)))
             return {"source": label, **report, "summary": _summary(label, report)}
 
         key = {
@@ -109,6 +133,8 @@ class QuestionSupports(MiningStep):
     def costs(self, mine: Mine, missing: Missing | None) -> list[Cost]:
         settings = self.settings
         texts = mine.corpus.train.distinct_texts()[0]
+        if settings.source == "lexicon":
+            return [self._lexicon_cost(texts)]
         translated = settings.source == "translator"
         each = len(settings.translator.languages) if translated else settings.size
 
@@ -133,6 +159,37 @@ class QuestionSupports(MiningStep):
                 "No question has a usable paraphrase, so there is nothing to train on. "
                 "Check the source and the filters under mining.question_supports."
             )
+
+    @property
+    def _probe(self) -> type[synonym.Synonym]:
+        """The one whose swaps the lexicon makes."""
+        return synonym.TaughtSynonym if self.settings.synonyms == "taught" else synonym.Synonym
+
+    def _swapped(self, text: str) -> list[str]:
+        """No answer is consulted, so that a held-out label cannot shape a set."""
+        return [swap.text for swap in synonym.swaps(text, half=self._probe.half)]
+
+    def _from_the_lexicon(self, table: QuestionTable, texts: list[str], text_of_row: np.ndarray) -> Artefact:
+        label = "the list of synonyms" if self.settings.synonyms == "all" else "the taught half of the synonyms"
+
+        def write(folder: Path) -> dict[str, Any]:
+            np.save(folder / "text_of_row.npy", text_of_row)
+            swapped = map(self._swapped, progress(texts, "swapping synonyms", unit=" questions"))
+            report = self._write_sets(folder, texts, enumerate(swapped))
+            content = [sha256(folder / name) for name in ("texts.bin", "text_offsets.npy", "supports.npy")]
+            return {"source": label, **report, "content": content, "summary": _summary(label, report)}
+
+        key = {"questions": table.artefact.fingerprint, **for_hashing(self.settings, include={"size", "synonyms"})}
+        made = build_once("question_supports", {**key, "lexicon": list(map(sha256, synonym.source_files()))}, write)
+        # A run knows the sets by their content, so an edit that changes none of them does not stop its resuming.
+        return replace(made, key={**key, "content": made.report["content"]})
+
+    def _lexicon_cost(self, texts: list[str]) -> Cost:
+        def swap_some(count: int) -> int:
+            stored = (self._swapped(text) or [text] for text in spread(texts, count))
+            return sum(sum(map(len, members)) + 4 * self.settings.size for members in stored)
+
+        return Cost("swapping synonyms", len(texts), "questions", lambda: swap_some, is_light=True)
 
     def _file(self, corpus: Corpus) -> Path:
         return locate(self.settings.file, corpus.root, "mining.question_supports.file")
@@ -165,33 +222,38 @@ class QuestionSupports(MiningStep):
             return f"dropped for {fault}"
         return "unchanged" if candidate == original else "kept"
 
-    def _write_sets(
+    def _write_filtered(
         self, folder: Path, texts: list[str], records: Iterable[tuple[str, str, list[str]]]
     ) -> dict[str, Any]:
-        size = self.settings.size
         counts = Counter[str]()
+
+        def filtered() -> Iterator[tuple[int, list[str]]]:
+            for index, candidates in self._candidates(texts, records, counts):
+                faults = [first_fault(texts[index], candidate, self.settings.filters) for candidate in candidates]
+                counts.update(filter(None, faults))
+                yield index, [candidate for candidate, fault in zip(candidates, faults, strict=True) if not fault]
+
+        report = self._write_sets(folder, texts, filtered())
+        dropped = {name: counts[name] for name in FILTERS}
+        candidates = report["kept"] + sum(dropped.values())
+        return {**report, "candidates": candidates, "dropped": dropped, "not_in_source": counts["not_in_source"]}
+
+    def _write_sets(self, folder: Path, texts: list[str], sets: Iterable[tuple[int, list[str]]]) -> dict[str, Any]:
+        """`sets` has each distinct question's index, once, with its paraphrases."""
+        size = self.settings.size
+        report = {"questions": len(texts), "kept": 0, "only_themselves": 0}
         supports = np.lib.format.open_memmap(folder / "supports.npy", "w+", np.int32, (len(texts), size))
         with TextWriter(folder) as writer:
-            for index, candidates in self._candidates(texts, records, counts):
+            for index, kept in sets:
                 original = texts[index]
-                kept = []
-                for candidate in candidates:
-                    fault = first_fault(original, candidate, self.settings.filters)
-                    counts[fault or "kept"] += 1
-                    if not fault:
-                        kept.append(candidate)
+                report["kept"] += len(kept)
                 if all(text == original for text in kept):
-                    counts["only_themselves"] += 1
+                    report["only_themselves"] += 1
                 members = kept or [original]
                 places = {text: writer.add(text) for text in dict.fromkeys(members)}
                 supports[index] = refill([places[text] for text in members], size, seed=index)
         supports.flush()
-        return {
-            "questions": len(texts),
-            "candidates": sum(counts[name] for name in ("kept", *FILTERS)),
-            "dropped": {name: counts[name] for name in FILTERS},
-            **{name: counts[name] for name in ("kept", "only_themselves", "not_in_source")},
-        }
+        return report
 
     def _candidates(
         self, texts: list[str], records: Iterable[tuple[str, str, list[str]]], counts: Counter[str]
@@ -228,11 +290,13 @@ def refill(members: list[int], size: int, seed: int) -> np.ndarray:
 
 
 def _summary(source: str, report: dict[str, Any]) -> str:
-    dropped = ", ".join(f"{count} for {name}" for name, count in report["dropped"].items())
-    absent = f" ({report['not_in_source']} are not in the file)" if report["not_in_source"] else ""
+    found = f"{report['kept']} paraphrases"
+    if "dropped" in report:
+        dropped = ", ".join(f"{count} for {name}" for name, count in report["dropped"].items())
+        found = f"kept {report['kept']} of {report['candidates']} paraphrases, dropped {dropped}"
+    absent = f" ({report['not_in_source']} are not in the file)" if report.get("not_in_source") else ""
     return (
-        f"Question supports from {source}: kept {report['kept']} of {report['candidates']} paraphrases, "
-        f"dropped {dropped}. "
+        f"Question supports from {source}: {found}. "
         f"{report['only_themselves']} of {report['questions']} distinct questions have no paraphrase{absent}."
     )
 

@@ -192,7 +192,7 @@ def translation_cost(texts: Sequence[str], share: float, settings: TranslatorSet
         shards=math.ceil(left / settings.shard_size),
         shorter=(
             "Import a colleague's cache, or add the part quick_supports, as gqa_lxmert_sups_quick does; "
-            "that needs `pip install '.[translate]'`."
+            "that needs `pip install '.[translate]'`. mining.question_supports.source=lexicon translates nothing."
         ),
         most_in_trial=min(settings.shard_size, len(texts)),
         check_for_gpu=load_cublas if settings.engine == "ctranslate2" else None,
