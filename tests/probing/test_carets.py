@@ -1,5 +1,6 @@
 """CARETS's folder, its pairs, and its authors' rules."""
 
+import csv
 import json
 from collections import Counter
 
@@ -9,6 +10,7 @@ from compvqa.probing import ProbeInputs
 from compvqa.probing.carets import Carets
 from compvqa.probing.scoring import judge
 from compvqa.sources.errors import UserError
+from helpers import dump, on_root, trained
 
 CONFIG = "files_root: data/questions/\ntests:\n  some: {{eval_type: {}, files: [one_test.json, absent.json]}}\n"
 
@@ -78,3 +80,39 @@ def test_the_true_answers_to_the_real_files_are_consistent(samples):
     assert all(judge(probe, pair, pair.original.main_answer, pair.variant.main_answer).consistent for pair in pairs)
     (note,) = probe.notes()
     assert "object_verification_ontology_ontology_test.json" in note
+
+
+@pytest.mark.slow
+def test_a_run_asks_each_question_once_and_gives_the_figures_of_the_probe_command(cli, toy_copy, tmp_path):
+    questions = list(json.loads((toy_copy / "val_balanced_questions.json").read_text()).values())[:30]
+    folder = tmp_path / "carets"
+    folder.mkdir()
+    for name, wording in {"same": "Please {}", "other": "Not {}"}.items():
+        rows = [
+            {"img_id": each["imageId"], "question_id": key, "sent": text, "label": {each["answer"]: 1}}
+            for number, each in enumerate(questions)
+            for key, text in (
+                (f"{number}-0-0", each["question"]),
+                (f"{number}-0-0-x", wording.format(each["question"])),
+            )
+        ]
+        dump(folder / f"{name}.json", rows)
+    (folder / "default.yml").write_text(
+        "tests:\n  same: {eval_type: invariance, files: [same.json, absent.json]}\n"
+        "  other: {eval_type: directional_expectation, files: [other.json]}"
+    )
+    run = trained(
+        tmp_path / "run", "gqa_lxmert", *on_root(toy_copy), f"data.carets_root={folder}", "trainer.max_steps=6"
+    )
+    scores = run.metrics()["carets"]
+    distinct = {(each["imageId"], each["question"]) for each in questions}
+    assert len(json.loads((run.path / "predictions/carets.json").read_text())) == 3 * len(distinct)
+    assert any("absent.json" in note for note in scores["notes"])
+
+    assert cli("probe", folder, "--model", run.path, "--out", tmp_path / "probed")[0] == 0
+    probed = json.loads((tmp_path / "probed/probe.json").read_text())["probes"]
+    assert {name: scores[name] for name in ("carets/same", "carets/other")} == probed
+    assert probed["carets/same"]["inconsistent"] != probed["carets/other"]["inconsistent"]
+    assert cli("compare", run.path, "--out", tmp_path)[0] == 0
+    cells = {each["column"]: float(each["mean"]) for each in csv.DictReader((tmp_path / "report.csv").open())}
+    assert cells["carets/other inconsistent"] == pytest.approx(probed["carets/other"]["inconsistent"])

@@ -25,6 +25,7 @@ BENCHMARKS = {
     "ce": "compvqa.evaluation.benchmarks.ce.Ce",
     "sgl": "compvqa.evaluation.benchmarks.sgl.Sgl",
     "probes": "compvqa.probing.benchmark.Probes",
+    "carets": "compvqa.probing.carets.CaretsBenchmark",
 }
 PROBES = {
     "synonym": "compvqa.probing.synonym.Synonym",

@@ -24,6 +24,7 @@ KNOWS_LAYOUTS = "knows_layouts"
 
 _CE = {"ce": None, "ce_root": None}
 _SGL = {"sgl": None, "sgl_root": None}
+_CARETS = {"carets_root": None}
 _PROBES: dict[str, Any] = {
     "probes": [],
     "probe_split": None,
@@ -42,9 +43,18 @@ LATER_SETTINGS: dict[str, dict[str, Any]] = {
     "ClusterSettings": {"preparation_jobs": 8},
     "DataSettings": {"questions_per_photo": 1, "controls": False},
     # The keys of a data set or a benchmark are also keys of `data`.
-    "CorpusSettings": {"benchmarks": [], "allow_overlap": False, "whole_texts": None, **_CE, **_SGL, **_PROBES},
+    "CorpusSettings": {
+        "benchmarks": [],
+        "allow_overlap": False,
+        "whole_texts": None,
+        **_CE,
+        **_SGL,
+        **_PROBES,
+        **_CARETS,
+    },
     "CeSettings": _CE,
     "SglSettings": _SGL,
+    "CaretsSettings": _CARETS,
     "ProbeSettings": _PROBES,
     "GroundingSettings": {"occlusion": False},
     "ExtractorSettings": {"whole_photo": False, "fast": False, "side": None},

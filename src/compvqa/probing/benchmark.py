@@ -2,6 +2,7 @@
 
 import json
 import re
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from compvqa.sources.io.files import locate
 from compvqa.sources.settings import Settings, Text
 from compvqa.sources.vision.store import Extract
 
-PAIRS = "records/probes.jsonl"
+_RECORDS = "records/{}.jsonl"  # in a run's folder, by the benchmark's name
 _KEY = "data.probes"
 _FLAG = re.compile("--(scenes|paraphrases) ")  # a probe's notes name its inputs as the command does
 # What a run states in every entry of `metrics.json`, and so beside the probes' names.
@@ -61,14 +62,92 @@ class ProbeSettings(Settings):
         return names
 
 
-class Probes(Benchmark):
-    """How often the answers to a question and to its variant contradict each other, for each probe."""
+class JudgedPairs(Benchmark):
+    """Reports how often the two answers of a pair contradict each other. A subclass says which pairs, in `judged`."""
+
+    sections = SECTIONS
+    has_score_command = False  # `compvqa probe --predictions` scores another tool's answers
+
+    @abstractmethod
+    def judged(self, answered: Answered) -> list[Judged]:
+        """Each pair with the model's two answers."""
+
+    def flattened(self, scores: Scores) -> Scores:
+        flat = dict(scores)
+        for name, figures in _by_probe(scores).items():
+            flat |= {self._flat_name(name, figure): value for figure, value in figures.items()}
+            if figures["interval"]:
+                flat[self._flat_name(name, "low")], flat[self._flat_name(name, "high")] = figures["interval"]
+        return flat
+
+    def notes(self, entry: str, answered: Answered, selected_on: str | None) -> list[str]:
+        return notes_on_empty_answers(figures_by_probe(self.judged(answered)))
+
+    def extra_files(self, answered: Answered) -> dict[str, str]:
+        lines = (f"{json.dumps(row_of(each, {}))}\n" for each in self.judged(answered))
+        return {_RECORDS.format(self.name): "".join(lines)}
+
+    @classmethod
+    def owns(cls, entry: str, scores: Mapping[str, Any]) -> bool:
+        return entry == cls.name and "split" in scores
+
+    @classmethod
+    def columns(cls, run: FinishedRun, entry: str) -> Iterator[Column]:
+        flat_names = {
+            f"{name} {figure.replace('_', ' ')}": cls._flat_name(name, figure)
+            for name, figures in _by_probe(run.metrics[entry]).items()
+            for figure in figures
+        }
+        for section, name, parts in probe_columns(cls._rows_of(run)):
+            yield Column(section, name, [run.with_controls(part, entry, flat_names[name]) for part in parts])
+
+    @classmethod
+    def pairs(cls, run: FinishedRun) -> Iterator[AnsweredPair]:
+        scores = run.metrics.get(cls.name, {})
+        if not cls.owns(cls.name, scores):
+            return
+        for row in cls._rows_of(run):
+            photo = Shown(scores["split"], row["image_id"])
+            second_photo = Shown(photo.split, row.get("variant_image_id", photo.image_id), row["mirrored"])
+            yield AnsweredPair(
+                kind=row["probe"],
+                photos=(photo, second_photo),
+                questions=(row["question"], row["variant_question"]),
+                answers=(row["answer"], row["variant_answer"]),
+                truth=row["truth"],
+                failed=None if row["consistent"] is None else not row["consistent"],
+            )
+
+    @classmethod
+    def summary(cls, entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
+        scores = entries[cls.name]
+        by_probe = _by_probe(scores)
+        if not by_probe:
+            return []
+        lines = ["", f"Probes of {scores['split']}, in percent:", figures_table(by_probe)]
+        shuffled = scores.get("controls", {}).get("shuffled", {})
+        keys = {name: cls._flat_name(name, "inconsistent") for name in by_probe}
+        rates = [f"{name} {shuffled[key]:.1f}" for name, key in keys.items() if key in shuffled]
+        if rates:
+            lines.append(f"Inconsistent with the images shuffled: {', '.join(rates)}.")
+        return lines
+
+    @classmethod
+    def _flat_name(cls, probe: str, figure: str) -> str:
+        """A logger puts the entry's name in front, so a public set's `set/test` does not repeat it."""
+        return f"{probe.removeprefix(f'{cls.name}/')}/{figure}"
+
+    @classmethod
+    def _rows_of(cls, run: FinishedRun) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (run.path / _RECORDS.format(cls.name)).read_bytes().splitlines()]
+
+
+class Probes(JudgedPairs):
+    """The pairs that `data.probes` make of one split's questions."""
 
     name = "probes"
     settings_type = ProbeSettings
-    sections = SECTIONS
     plotted = INCONSISTENT
-    has_score_command = False  # `compvqa probe --predictions` scores another tool's answers
 
     def check(self) -> None:
         named = self.settings.probe_split
@@ -105,9 +184,9 @@ class Probes(Benchmark):
         return locate(name, self.root, f"data.{key}") if name else None
 
     def score(self, answered: Answered) -> Scores:
-        return {"split": self._split, **figures_by_probe(self._judged(answered))}
+        return {"split": self._split, **figures_by_probe(self.judged(answered))}
 
-    def _judged(self, answered: Answered) -> list[Judged]:
+    def judged(self, answered: Answered) -> list[Judged]:
         variants = answered.derived[self.name]
         assert isinstance(variants, Variants)
         answers = {split: answered.predictions(split) for split in (variants.source, *variants.tables)}
@@ -116,76 +195,14 @@ class Probes(Benchmark):
             for (probe, pair), places in zip(variants.pairs, variants.places, strict=True)
         ]
 
-    def flattened(self, scores: Scores) -> Scores:
-        flat = dict(scores)
-        for name, figures in _by_probe(scores).items():
-            flat |= {f"{name}/{figure}": value for figure, value in figures.items()}
-            if figures["interval"]:
-                flat[f"{name}/low"], flat[f"{name}/high"] = figures["interval"]
-        return flat
-
-    def notes(self, entry: str, answered: Answered, selected_on: str | None) -> list[str]:
-        return notes_on_empty_answers(figures_by_probe(self._judged(answered)))
-
     def unknown_words(self, entry: str, rates: Mapping[str, float]) -> dict[str, float]:
         splits = {"unknown_words": self._split, "unknown_words_variants": REWORDED}
         return {figure: rates[split] for figure, split in splits.items() if split in rates}
-
-    def extra_files(self, answered: Answered) -> dict[str, str]:
-        return {PAIRS: "".join(f"{json.dumps(row_of(each, {}))}\n" for each in self._judged(answered))}
-
-    @classmethod
-    def owns(cls, entry: str, scores: Mapping[str, Any]) -> bool:
-        return entry == cls.name and "split" in scores
-
-    @classmethod
-    def columns(cls, run: FinishedRun, entry: str) -> Iterator[Column]:
-        flat_names = {
-            f"{name} {figure.replace('_', ' ')}": f"{name}/{figure}"
-            for name, figures in _by_probe(run.metrics[entry]).items()
-            for figure in figures
-        }
-        for section, name, parts in probe_columns(_rows_of(run)):
-            yield Column(section, name, [run.with_controls(part, entry, flat_names[name]) for part in parts])
-
-    @classmethod
-    def pairs(cls, run: FinishedRun) -> Iterator[AnsweredPair]:
-        scores = run.metrics.get(cls.name, {})
-        if not cls.owns(cls.name, scores):
-            return
-        for row in _rows_of(run):
-            photo = Shown(scores["split"], row["image_id"])
-            second_photo = Shown(photo.split, row.get("variant_image_id", photo.image_id), row["mirrored"])
-            yield AnsweredPair(
-                kind=row["probe"],
-                photos=(photo, second_photo),
-                questions=(row["question"], row["variant_question"]),
-                answers=(row["answer"], row["variant_answer"]),
-                truth=row["truth"],
-                failed=None if row["consistent"] is None else not row["consistent"],
-            )
-
-    @classmethod
-    def summary(cls, entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
-        scores = entries[cls.name]
-        by_probe = _by_probe(scores)
-        if not by_probe:
-            return []
-        lines = ["", f"Probes of {scores['split']}, in percent:", figures_table(by_probe)]
-        shuffled = scores.get("controls", {}).get("shuffled", {})
-        rates = [f"{name} {shuffled[key]:.1f}" for name in by_probe if (key := f"{name}/inconsistent") in shuffled]
-        if rates:
-            lines.append(f"Inconsistent with the images shuffled: {', '.join(rates)}.")
-        return lines
 
     @classmethod
     def dashboard_keys(cls, config: Mapping[str, Any]) -> list[str]:
         kinds = probe_classes(config.get(_KEY, []), _KEY)
         return [f"{cls.name}/{kind.name}/{figure}" for kind in kinds for figure in ("inconsistent", "both_right")]
-
-
-def _rows_of(run: FinishedRun) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (run.path / PAIRS).read_bytes().splitlines()]
 
 
 def _by_probe(scores: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -1,19 +1,23 @@
-"""The probe `carets`: the pairs of CARETS (Jimenez, Russakovsky and Narasimhan, 2022), judged by its authors' rules."""
+"""The pairs of CARETS (Jimenez, Russakovsky and Narasimhan, 2022) by its authors' rules: a probe, and a benchmark."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 from pydantic import BaseModel
 
-from compvqa.probing.probe import Pair, Probe, Reply
+from compvqa.evaluation.benchmarks.benchmark import Answered, Scores
+from compvqa.probing.benchmark import JudgedPairs
+from compvqa.probing.probe import Pair, Probe, ProbeInputs, Reply
+from compvqa.probing.scoring import Judged, figures_by_probe, judge
 from compvqa.sources.datasets.gqa import read_gqa
 from compvqa.sources.errors import UserError, first_line, some_of
 from compvqa.sources.io.files import find_file, read_lines
 from compvqa.sources.questions.question import Question
-from compvqa.sources.settings import validated
+from compvqa.sources.questions.table import QuestionTable
+from compvqa.sources.settings import Settings, Text, validated
 
 _CONFIGS = ("configs/default.yml", "default.yml")  # in the authors' checkout, or beside the questions
 _PARTS_OF_AN_ID = 3  # an original's id, joined by "-"; its partner's id adds a fourth
@@ -63,7 +67,10 @@ class Carets(Probe):
 
     def obstacle(self, questions: Sequence[Question]) -> str | None:
         if _suite_in(self.inputs.files) is None:
-            return f"in place of the questions, it needs CARETS's folder, which holds {' or '.join(_CONFIGS)}"
+            return (
+                f"in place of the questions, it needs CARETS's folder, which holds {' or '.join(_CONFIGS)}. "
+                "A run takes that as data.carets_root"
+            )
         return None
 
     def pairs(self, questions: Sequence[Question]) -> Iterator[Pair]:
@@ -97,9 +104,73 @@ class Carets(Probe):
             notes.append(f"{self._unpaired} of CARETS's questions have no partner in their file, and are left out.")
         return notes
 
+    def question_files(self) -> list[Path]:
+        return list(filter(None, self._suite.files.values()))
+
     @cached_property
     def _suite(self) -> _Suite:
         return _suite_in(self.inputs.files) or _Suite({}, {})
+
+
+class CaretsSettings(Settings):
+    carets_root: Text | None = None  # CARETS's folder, to score it at the end of a run; its photos are GQA's
+
+
+class CaretsBenchmark(JudgedPairs):
+    """The probe's pairs in a run, as a split of their own on GQA's val photos."""
+
+    name = "carets"
+    settings_type = CaretsSettings
+    style = "gqa"
+    based_on = "val"
+    files = {name: [[config] for config in _CONFIGS]}
+    headings = {name: "CARETS"}
+
+    @property
+    def active(self) -> bool:
+        return bool(self.settings.carets_root)
+
+    def other_files(self) -> list[Path]:
+        configs = (self.root / name for name in _CONFIGS)
+        return [*filter(Path.is_file, configs), *self._probe.question_files()]
+
+    def open_table(self, split: str, paths: Sequence[Path]) -> QuestionTable:
+        def distinct_carets_questions(paths: Sequence[Path]) -> Iterator[Question]:
+            """An original stands in the files of several tests, and is asked once."""
+            yield from {_asked(question): question for question in self._questions}.values()
+
+        return self._converted(self.other_files(), distinct_carets_questions)
+
+    def score(self, answered: Answered) -> Scores:
+        return {"split": self.name, **figures_by_probe(self.judged(answered))}
+
+    def judged(self, answered: Answered) -> list[Judged]:
+        predictions = answered.predictions(self.name)
+        answers = {_asked(question): predictions[question.id] for question in answered.questions(self.name)}
+        return [
+            judge(self._probe, pair, answers[_asked(pair.original)], answers[_asked(pair.variant)])
+            for pair in self._probe.pairs(self._questions)
+        ]
+
+    def notes(self, entry: str, answered: Answered, selected_on: str | None) -> list[str]:
+        return [*super().notes(entry, answered, selected_on), *self._probe.notes()]
+
+    @classmethod
+    def dashboard_keys(cls, config: Mapping[str, Any]) -> list[str]:
+        """None, since only its folder knows the tests' names."""
+        return []
+
+    @cached_property
+    def _probe(self) -> Carets:
+        return Carets(ProbeInputs([self.root]))
+
+    @cached_property
+    def _questions(self) -> list[Question]:
+        return Carets.read([self.root]) or []
+
+
+def _asked(question: Question) -> tuple[str, str]:
+    return question.image_id, question.text
 
 
 def _suite_in(paths: Sequence[Path]) -> _Suite | None:
