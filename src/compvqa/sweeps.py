@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import torch
 
-from compvqa.commands.compare import compare_folders
+from compvqa.commands.compare import best_of_grids, compare_folders
 from compvqa.config import Experiment
 from compvqa.configuration.sweep import Sweep
 from compvqa.configuration.trainer import TrainerSettings
@@ -33,17 +34,50 @@ class _OtherRun(UserError):
     """A run's folder holds one that its experiment cannot go on with."""
 
 
+class _Outcome(NamedTuple):
+    report: str
+    failed: list[str]
+    is_submitted: bool = False  # the runs have gone to a cluster, and `report` says so
+
+
 def run_sweep(sweep: Sweep, here: bool = False) -> tuple[str, list[str]]:
     """Train the runs that are unfinished or named by `rerun`. Returns the comparison as text, and the runs that failed.
 
-    On a cluster it submits those runs and returns at once.
+    On a cluster it submits those runs and returns at once. Any tuning comes first, and must finish.
 
     Args:
         here: train on this machine even if the runs name a cluster.
     """
-    again = sweep.to_rerun()
+    if tuning := sweep.tuning:
+        notice(f"Tuning comes first, in {tuning.folder}.")
+        is_past_tuning = bool(Reruns(sweep.folder).under_way())
+        outcome = _run(tuning, {} if is_past_tuning else tuning.to_rerun(), here)
+        if outcome.is_submitted or outcome.failed or not is_finished(tuning):
+            return outcome.report, outcome.failed
+        sweep = as_tuned(sweep)
+        notice("\n".join(sweep.notes))
+    outcome = _run(sweep, sweep.to_rerun(), here)
+    return outcome.report, outcome.failed
+
+
+def is_finished(sweep: Sweep) -> bool:
+    return all(RunFolder(experiment.run_dir()).finished for experiment in sweep.jobs.values())
+
+
+def as_tuned(sweep: Sweep) -> Sweep:
+    """With only the best of each grid, by its finished tuning."""
+    assert sweep.tuning is not None
+    best, notes = best_of_grids(sweep.tuning.folder)
+    grids = {row.point["grid"] for row in sweep.settings.tuned() if row.point}
+    if len(set(best)) < len(grids):
+        raise UserError("\n  ".join([f"The tuning in {sweep.tuning.folder} cannot choose. Its runs are kept.", *notes]))
+    return sweep.keeping(best, notes)
+
+
+def _run(sweep: Sweep, again: Mapping[str, Experiment], here: bool) -> _Outcome:
+    """`again` are those of its jobs to train anew."""
     others = {place: experiment for place, experiment in sweep.jobs.items() if place not in again}
-    waiting = _waiting(others, is_rerun=bool(again))  # any refusal comes before a run is set aside
+    waiting = _waiting(others, is_rerun=bool(sweep.settings.rerun))  # any refusal comes before a run is set aside
     reruns = Reruns(sweep.folder)
     if again:
         waiting |= _begin_rerun(again, reruns)
@@ -54,13 +88,14 @@ def run_sweep(sweep: Sweep, here: bool = False) -> tuple[str, list[str]]:
     notice(f"{len(finished)} of {len(sweep.jobs)} runs are finished.")
     if waiting and not here and all(experiment.config.cluster for experiment in waiting.values()):
         submitted = submit_array(list(waiting.values()), sweep.folder)
-        return f"{submitted}\nRun this again afterwards: it resubmits what failed, or else compares.", []
+        advice = "Run this again afterwards: it resubmits what failed, or else compares."
+        return _Outcome(f"{submitted}\n{advice}", [], is_submitted=True)
     failed = _run_locally(waiting, sweep.settings.parallel) if waiting else []
     if len(failed) == len(sweep.jobs):
-        return "", failed
+        return _Outcome("", failed)
     report = compare_folders([sweep.folder], sweep.folder, wandb)
     reruns.end_if_complete()
-    return report, failed
+    return _Outcome(report, failed)
 
 
 def _waiting(jobs: Mapping[str, Experiment], is_rerun: bool) -> dict[str, Experiment]:
@@ -102,15 +137,15 @@ def _begin_rerun(jobs: Mapping[str, Experiment], reruns: Reruns) -> dict[str, Ex
     A rerun of them that is under way goes on, except for runs whose code, settings or data have changed once more.
     """
     under_way = reruns.under_way()
-    is_finished = {}  # of the runs that stay
+    has_ended = {}  # of the runs that stay
     if under_way and under_way <= jobs.keys():
         notice("This goes on with the rerun that was begun before. Once that is reported, it would begin another.")
         for place in under_way:
             with suppress(_OtherRun, Damaged):
                 if not _changed_code(jobs[place]):
-                    is_finished[place] = _is_done(jobs[place])
-    reruns.begin(jobs, replaced=[place for place in jobs if place not in is_finished])
-    return {place: experiment for place, experiment in jobs.items() if not is_finished.get(place)}
+                    has_ended[place] = _is_done(jobs[place])
+    reruns.begin(jobs, replaced=[place for place in jobs if place not in has_ended])
+    return {place: experiment for place, experiment in jobs.items() if not has_ended.get(place)}
 
 
 def _changed_code(experiment: Experiment) -> list[str]:

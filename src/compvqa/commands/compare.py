@@ -13,6 +13,7 @@ from compvqa.evaluation.reports.comparison import Comparison, compare
 from compvqa.evaluation.reports.formats import as_text
 from compvqa.evaluation.reports.page import as_pdfs, report_files
 from compvqa.evaluation.reports.run_records import FinishedRun, marked
+from compvqa.evaluation.reports.swept import best_on_val
 from compvqa.evaluation.tracking.settings import WandbSettings
 from compvqa.evaluation.tracking.summary import log_comparison
 from compvqa.migrations import SWEEP_FORMAT
@@ -57,6 +58,13 @@ def compare_folders(paths: Sequence[Path], out: Path | None, wandb: Sequence[Wan
     return text
 
 
+def best_of_grids(folder: Path) -> tuple[list[str], list[str]]:
+    """In a sweep's folder, the name of the best variant of each grid that has one, and a note on each grid."""
+    runs = _runs_of([(folder, _plan(folder))])
+    best, notes = best_on_val(runs)
+    return [run.name for run in runs if run.variant in best], notes
+
+
 def _wandb_folder(first: Path, out: Path | None) -> Path:
     """Where the summary run's files go. They stay out of a run's own `wandb/`."""
     if (first / "sweep.json").exists():
@@ -90,18 +98,26 @@ def _reported(comparison: Comparison, out: Path | None) -> str:
 def _compare_runs(paths: Sequence[Path]) -> Comparison:
     found = [(path, _plan(path)) for path in paths]
     plans = [plan for _, plan in found if plan]
-    runs = read_runs([run for path, plan in found for run in _runs_in(path, plan)])
-    points = {path: plan["points"] for folder, plan in found if plan for path in _runs_in(folder, plan)}
-    runs = [replace(run, point=points.get(run.path, {}).get(run.name)) for run in runs]
+    runs = _runs_of(found)
     runs = marking_other_code(runs, hashes_here({name for run in runs for code in run.code_versions for name in code}))
     labels = {run.name: run.variant for run in reversed(runs)}  # a label may add to the name
     pairs = (pair for plan in plans for pair in plan["against"].items())
     against = {labels.get(name, name): labels.get(baseline, baseline) for name, baseline in pairs}
     comparison = compare(runs, [name for plan in plans for name in plan["holdouts"]], against)
+    comparison.notes.extend(note for plan in plans for note in plan["notes"])
     expected = sum(len(plan["runs"]) if plan else 1 for _, plan in found)
     if missing := expected - len(runs):
         comparison.notes.insert(0, f"Warning: {missing} of the sweep's runs are not finished, and are left out.")
     return comparison
+
+
+def _runs_of(found: Sequence[tuple[Path, dict[str, Any] | None]]) -> list[FinishedRun]:
+    """Those of some folders, each with its plan if it is a sweep's."""
+    paths = [(path, plan) for folder, plan in found for path in _runs_in(folder, plan)]
+    runs = []
+    for run, (_, plan) in zip(read_runs([path for path, _ in paths]), paths, strict=True):
+        runs.append(replace(run, point=plan["points"].get(run.name), best_by=plan["best_by"]) if plan else run)
+    return runs
 
 
 def _plan(folder: Path) -> dict[str, Any] | None:

@@ -19,15 +19,23 @@ def run(options: Namespace) -> int:
     import_lightning()
     from compvqa.configuration.sweep import load_sweep
     from compvqa.launch.sbatch import write_arrays
-    from compvqa.sweeps import run_sweep
+    from compvqa.sweeps import as_tuned, is_finished, run_sweep
 
     sweep = load_sweep(options.name, options.overrides)
     if sweep.settings.rerun and (options.dry_run or options.print_script):
         notice(f"Nothing is set aside yet. Without this flag, rerun trains again: {some_of(sweep.to_rerun(), 20)}.")
     if options.dry_run:
-        for place in sweep.jobs:
-            print(sweep.folder / place)
+        for each in filter(None, (sweep.tuning, sweep)):
+            for place in each.jobs:
+                print(each.folder / place)
+        if sweep.tuning:
+            notice("After the tuning runs, only the best of each grid is trained.")
     elif options.print_script:
+        if sweep.tuning and is_finished(sweep.tuning):
+            sweep = as_tuned(sweep)
+        elif sweep.tuning:
+            notice("These are the tuning runs. Once they have finished, this command gives the others.")
+            sweep = sweep.tuning
         for script in write_arrays(list(sweep.jobs.values()), sweep.folder):
             print(script.read_text())
     else:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -15,16 +16,17 @@ from compvqa.config import Experiment, load_experiment
 from compvqa.configuration.compose import escaped, parse_overrides, read_yaml, share_of_preset, shipped, unescaped
 from compvqa.configuration.keys import essential, flatten
 from compvqa.evaluation.reports.run_records import GridPoint
-from compvqa.evaluation.reports.swept import point_name
+from compvqa.evaluation.reports.swept import VAL, point_name
 from compvqa.migrations import SWEEP_FORMAT
 from compvqa.migrations.runs import formerly_naming_a_sweep
 from compvqa.sources.cache import digest
 from compvqa.sources.errors import UserError, suggestion
 from compvqa.sources.settings import Settings, Text, validated
 
-_OWN_KEYS = ("experiment", "grid", "seeds", "holdouts", "only", "rerun", "parallel", "run_dir")
+_OWN_KEYS = ("experiment", "grid", "seeds", "holdouts", "tuning", "best_by", "only", "rerun", "parallel", "run_dir")
 _NOT_IN_A_GRID = {"seed": "seeds", "data.holdout": "holdouts", "experiment": "variants"}  # with what varies each
 EARLIER = "earlier."  # begins the name of a folder of runs that were set aside; no variant's folder has a dot
+_TUNING = "tuning"  # the folder of the tuning runs, in the sweep's
 
 
 def _checked_grid(grid: Any) -> Any:
@@ -49,6 +51,12 @@ class Variant(Settings):
     against: Text | None = None  # the variant that it is compared with; null for the first
     # Values by full key. The variant becomes one for each combination, whose values follow its name or fill its `{lr}`.
     grid: Grid = {}
+
+
+class Tuning(Settings):
+    seeds: list[NonNegativeInt] = Field([0], min_length=1)  # each combination of a grid is trained once with each
+    # `key=value` overrides for these runs alone, such as to score nothing but val. They win over the command line's.
+    overrides: list[str] = []
 
 
 class Row(NamedTuple):
@@ -92,6 +100,10 @@ class SweepSettings(Settings):
     # The configurations to compare, by name; the first is the baseline. A plain list stands for `overrides`.
     variants: dict[Text, Variant] = {}
     grid: Grid = {}  # values by full key; each combination is a further variant, after those in `variants`
+    # Train the grids first with these seeds and overrides, and then only the best of each with the sweep's.
+    tuning: Tuning | None = None
+    # The report's columns whose mean on val names a grid's best. One in which lower is better counts negative.
+    best_by: list[str] = Field([VAL], min_length=1)
     # Settings, by full key, that a variant with an experiment of its own takes from the sweep's experiment.
     common: list[str] = []
     only: list[Text] = []  # run just these variants; empty for all
@@ -127,6 +139,18 @@ class SweepSettings(Settings):
                 raise ValueError(f"rerun names '{name}', which `only` leaves out")
         return self
 
+    @model_validator(mode="after")
+    def _can_be_tuned(self) -> "SweepSettings":
+        if not self.tuning:
+            return self
+        baselines = {variant.against for variant in self.variants.values()}
+        for row in self.rows():
+            if _folder_name(row.name) == _TUNING:
+                raise ValueError(f"the variant '{row.name}' would take the folder of the tuning runs. Rename it")
+            if row.point and row.name in baselines:
+                raise ValueError(f"against names '{row.name}', which tuning may not choose. Name one without a grid")
+        return self
+
     def rows(self) -> list[Row]:
         rows = [row for name, variant in self.variants.items() for row in _rows_of(name, variant)]
         if self.grid:
@@ -136,6 +160,14 @@ class SweepSettings(Settings):
     def chosen(self) -> list[Row]:
         return [row for row in self.rows() if row.names.intersection(self.only) or not self.only]
 
+    def tuned(self) -> list[Row]:
+        """The rows of the grids that tuning chooses from. Where `only` takes a part of a grid, the choice is made."""
+        if not self.tuning:
+            return []
+        chosen = self.chosen()
+        sizes = Counter(row.point["grid"] for row in chosen if row.point)
+        return [row for row in chosen if row.point and sizes[row.point["grid"]] == row.point["size"]]
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -144,16 +176,28 @@ class Sweep:
     settings: SweepSettings  # the keys of its YAML file
     folder: Path  # where its runs and its report are written
     jobs: dict[str, Experiment]  # each run's experiment, by its folder below the sweep's
+    tuning: "Sweep | None" = None  # the runs that have yet to choose among the grids' `jobs`
+    notes: Sequence[str] = ()  # on what tuning chose
+
+    def keeping(self, best: Collection[str], notes: Sequence[str]) -> "Sweep":
+        """Once tuning has named the `best` variants: without the other combinations of their grids."""
+        dropped = {row.name for row in self.settings.tuned()} - set(best)
+        kept = [row.name for row in self.settings.chosen() if row.name not in dropped]
+        jobs = {place: each for place, each in self.jobs.items() if each.config.variant in kept}
+        return Sweep(self.settings.model_copy(update={"only": kept}), self.folder, jobs, notes=notes)
 
     def plan(self) -> dict[str, Any]:
         """`sweep.json`: what a comparison must know beside the runs."""
         rows = self.settings.chosen()
+        points = {} if self.settings.tuning else {row.name: row.point for row in rows if row.point}
         return {
             "format_version": SWEEP_FORMAT,
             "runs": list(self.jobs),
             "holdouts": [name for name in self.settings.holdouts if name],
             "against": {row.name: row.variant.against or rows[0].name for row in rows},
-            "points": {row.name: row.point for row in rows if row.point},
+            "points": points,
+            "best_by": self.settings.best_by,
+            "notes": list(self.notes),
         }
 
     def to_rerun(self) -> dict[str, Experiment]:
@@ -186,7 +230,20 @@ def load_sweep(name: str, overrides: Sequence[str] = ()) -> Sweep:
     naming = [*shared, *other_experiment]
     folder = Path(settings.run_dir).expanduser() if settings.run_dir else _folder_of(path.stem, preset, naming)
     source = settings.experiment if other_experiment else _beside(path, settings.experiment)
-    return Sweep(settings, folder, _jobs(path, source, settings, shared, folder))
+    jobs = _jobs(path, source, settings, shared, folder, group=folder.name)
+    return Sweep(settings, folder, jobs, _tuning_of(path, source, settings, shared, folder))
+
+
+def _tuning_of(path: Path, source: str, settings: SweepSettings, shared: Sequence[str], folder: Path) -> Sweep | None:
+    """A sweep of the grids alone. It holds nothing out, since val would then hold the test questions."""
+    rows = settings.tuned()
+    if not (settings.tuning and rows):
+        return None
+    changes = {"only": [row.name for row in rows], "seeds": settings.tuning.seeds, "holdouts": [], "tuning": None}
+    grids = settings.model_copy(update=changes)
+    words = [*shared, *settings.tuning.overrides]
+    jobs = _jobs(path, source, grids, words, folder / _TUNING, group=f"{folder.name}-{_TUNING}")
+    return Sweep(grids, folder / _TUNING, jobs)
 
 
 def _beside(path: Path, experiment: str) -> str:
@@ -194,9 +251,9 @@ def _beside(path: Path, experiment: str) -> str:
 
 
 def _jobs(
-    path: Path, source: str, settings: SweepSettings, shared: Sequence[str], folder: Path
+    path: Path, source: str, settings: SweepSettings, shared: Sequence[str], folder: Path, group: str
 ) -> dict[str, Experiment]:
-    """`source` is the sweep's experiment, and `shared` are the command line's overrides for every run."""
+    """`source` is the sweep's experiment, `shared` are further overrides for every run, and `group` is for W&B."""
     for_all = [*settings.overrides, *shared]
     common = _overrides_of(_common_values(source, for_all, settings.common))
     jobs = {}
@@ -211,7 +268,7 @@ def _jobs(
             loaded = load_experiment(_beside(path, row.variant.experiment), [*common, *words])
         else:
             loaded = load_experiment(source, words)
-        wandb = loaded.config.wandb.model_copy(update={"group": loaded.config.wandb.group or folder.name})
+        wandb = loaded.config.wandb.model_copy(update={"group": loaded.config.wandb.group or group})
         jobs[place] = replace(loaded, config=loaded.config.model_copy(update={"variant": row.name, "wandb": wandb}))
     return jobs
 

@@ -92,6 +92,7 @@ def test_a_variant_does_not_win_by_lacking_a_seed(runs):
         (lambda run: {"metrics": {"testdev": run.metrics["testdev"]}}, "there is no val score"),
         (lambda run: {"settings": {**run.settings, "data.holdout": "dog"}}, "val contains the held-out questions"),
         (lambda run: {"metrics": {"val": {**run.metrics["val"], "overlap": 3}}}, "val overlaps the training data"),
+        (lambda run: {"best_by": ["val", "testdev"]}, "'testdev', which is not scored on val"),
     ],
 )
 def test_a_test_never_chooses(runs, change, reason):

@@ -63,6 +63,7 @@ class FinishedRun:
     manifest: Mapping[str, Any]
     metrics: Mapping[str, Mapping[str, Any]]
     point: GridPoint | None = None  # if a sweep's grid made it
+    best_by: Sequence[str] = ("val",)  # the columns by which that grid's best is named
     changed_files: Sequence[str] = ()  # the source files that runs of its variant had otherwise than they are here
     absent_files: Sequence[str] = ()  # those of its source files that cannot be found here
 

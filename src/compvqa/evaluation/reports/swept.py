@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 
 from compvqa.evaluation.reports.run_records import Axis, FinishedRun
+from compvqa.sources.errors import suggestion
 
 VAL = "val"
 
@@ -98,7 +100,7 @@ def best_on_val(runs: Sequence[FinishedRun]) -> tuple[list[str], list[str]]:
         means = {variant: np.mean([by_seed[seed] for seed in seeds]) for variant, by_seed in scores.items()}
         top = max(means.values())
         winner, *tied = [variant for variant, mean in means.items() if np.isclose(mean, top)]
-        note = f"The best of {grid} on val is {winner}, with an accuracy of {top:.2f}"
+        note = f"The best of {grid} on val is {winner}, with {_criterion(choosing[0].best_by)} of {top:.2f}"
         if any(len(by_seed) > len(seeds) for by_seed in scores.values()):
             note += " over the seeds that all of it has"
         if tied:
@@ -120,16 +122,45 @@ def _obstacle(runs: Sequence[FinishedRun]) -> str | None:
         for kind in run.benchmarks:
             if kind.selection and kind.name in run.metrics:
                 return f"val contains test questions of {kind.name}"
-    asked = {column.parts[0].questions for run in runs for column in run.columns if column.name == VAL}
-    return "its variants have different questions as val" if len(asked) > 1 else None
+        if obstacle := _obstacle_in_columns(run):
+            return obstacle
+    for name in (VAL, *runs[0].best_by):
+        asked = {column.parts[0].questions for run in runs for column in run.columns if column.name == name}
+        if len(asked) > 1:
+            return f"its variants have different questions as {name}"
+    return None
+
+
+def _obstacle_in_columns(run: FinishedRun) -> str | None:
+    columns = {column.name: column for column in run.columns}
+    val_images = columns[VAL].parts[0].images
+    for name in run.best_by:
+        if name not in columns:
+            return f"best_by names '{name}', which is no column of the report. {suggestion(name, columns)[:-1]}"
+        if not all(pc.all(pc.is_in(part.images, val_images)).as_py() for part in columns[name].parts):
+            return f"best_by names '{name}', which is not scored on val, and a test split never chooses"
+    return None
+
+
+def _criterion(columns: Sequence[str]) -> str:
+    return "an accuracy" if list(columns) == [VAL] else f"a score by {', '.join(columns)}"
 
 
 def _val_scores(runs: Sequence[FinishedRun]) -> dict[str, dict[int, float]]:
     """By variant and seed."""
     scores: dict[str, dict[int, float]] = defaultdict(dict)
     for run in runs:
-        scores[run.variant][run.seed] = run.metrics[VAL]["accuracy"]
+        scores[run.variant][run.seed] = float(np.mean([_merit(run, name) for name in run.best_by]))
     return scores
+
+
+def _merit(run: FinishedRun, name: str) -> float:
+    """The figure in that column, with the sign that makes higher better."""
+    if name == VAL:
+        return run.metrics[VAL]["accuracy"]
+    column = next(column for column in run.columns if column.name == name)
+    figure = float(np.mean([np.nanmean(part.scores) for part in column.parts]))
+    return -figure if column.parts[0].lower_is_better else figure
 
 
 def point_name(grid: str, values: Mapping[str, Any], free: str | None = None) -> str:
