@@ -36,6 +36,12 @@ DESIGNS = {
     "200 questions, the same few differ": Design(100, 2, photo_effect=6.0, free=0.06),
 }
 
+# The two main comparisons of `blip_study`, each with gains in logits. A logit is about 17 points of the free questions.
+STUDY = {
+    "untaught synonyms": (Design(143, 9, 0.5, 0.3, 0.1, free=0.25), (0.25, 0.5, 0.75)),
+    "CARETS's negations": (Design(153, 2, 0.5, 0.5, 0.2), (0.5, 1.0, 1.5)),
+}
+
 
 def share_excluding_zero(design: Design, seeds: int, gain: float, trials: int) -> float:
     """In percent. `gain` is the variant's true advantage in logits; 0.5 is 8 to 9 points."""
@@ -60,3 +66,6 @@ if __name__ == "__main__":
         print(f"\n{title:42}", *(f"{seeds:>2} seeds" for seeds in counts))
         for name, design in DESIGNS.items():
             print(f"{name:42}", *(f"{share_excluding_zero(design, seeds, gain, trials):8.1f}" for seeds in counts))
+    print("\nblip_study finds a gain, %")
+    for name, (design, gains) in STUDY.items():
+        print(f"{name:42}", *(f"{gain} logits: {share_excluding_zero(design, 3, gain, 1000):.0f}" for gain in gains))
