@@ -73,7 +73,13 @@ def test_the_tutorial(run, tables, tmp_path):
             (tmp_path / code.split()[1]).write_text(code)
         elif language != "csv":
             printed += run(*(("bash", "-ec") if language == "sh" else ("python", "-c")), code)
-    assert "\nSUPS " in printed and (tmp_path / "runs/comparison/report.html").exists()
+    assert "negation" in json.loads((tmp_path / "probed/probe.json").read_text())["probes"]
+    notes = json.loads((tmp_path / "runs/second/metrics.json").read_text())["probes"]["notes"]
+    assert set(re.findall(r"trained on the variants of (\w+)", " ".join(notes))) == {"negation", "synonym_taught"}
+    cells = {
+        (row["variant"], row["column"]) for row in csv.DictReader((tmp_path / "runs/comparison/report.csv").open())
+    }
+    assert {("agreement", "negation inconsistent"), ("SUPS", "synonym_untaught inconsistent")} <= cells
     answers = [row["prediction"] for row in csv.DictReader((tmp_path / "answers.csv").open(encoding="utf-8-sig"))]
     assert answers == [row["answer"] for row in json.loads((tmp_path / "runs/first/predictions/val.json").read_text())]
     for folder in ("runs", "cache", "images"):
