@@ -10,7 +10,7 @@ import yaml
 
 from compvqa.probing.english import verb_forms
 from compvqa.probing.parts_of_speech import PARTS_OF_SPEECH
-from compvqa.probing.synonym import Synonym, TaughtSynonym, UntaughtSynonym, swaps
+from compvqa.probing.synonym import Synonym, TaughtSynonym, UntaughtSynonym, _entries, swaps
 from compvqa.sources.questions.question import Question
 
 
@@ -133,13 +133,13 @@ def test_verb_forms():
 def test_the_list_has_several_hundred_words_and_each_on_one_line():
     text = files("compvqa.probing").joinpath("synonyms.yaml").read_text(encoding="utf-8")
     listed = yaml.safe_load(text)
-    general = listed.pop("general")
+    general, halves = listed.pop("general"), listed.pop("halves")
     assert set(listed) == set(PARTS_OF_SPEECH)
     lines = [line for part in listed.values() for line in part]
     replaced = Counter(word for line in lines for word in re.split(" [=>] ", re.sub(r" > [^=>]+$", "", line)))
     assert len(replaced) > 300
     assert replaced.most_common(1)[0][1] == 1
-    assert {*general["taught"], *general["untaught"]} <= set(replaced)
+    assert {*general, *halves["taught"], *halves["untaught"]} <= set(replaced)
 
 
 @pytest.mark.parametrize("filler", ["the big sofa and ", "a ", " ", "red ", "x-", "'"])
@@ -159,3 +159,14 @@ def test_the_halves_share_no_word_and_together_make_every_swap():
     question = Question("1", "1", texts[0])
     assert TaughtSynonym().variant(question).change == "sofa → couch"
     assert UntaughtSynonym().variant(question).change == "large → big"
+
+
+def test_no_swap_of_words_is_in_both_halves():
+    """As "piece" for "item" could be, in "piece of clothing" and in "piece of furniture"."""
+    changes = {"taught": set(), "untaught": set()}
+    for entry in _entries().values():
+        for new in entry.synonyms:
+            changed = set(entry.base.split()) ^ set(new.split())
+            changes[entry.line.half].add(frozenset(re.sub("(?<=g)g?e(r|st)?$", "", word) for word in changed))
+    assert {"big", "larg"} in changes["untaught"]
+    assert changes["taught"] & changes["untaught"] == set()

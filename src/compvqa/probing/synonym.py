@@ -203,21 +203,23 @@ def _listed(words: list[str]) -> Iterator[tuple[int, int, _Entry]]:
 def _entries() -> dict[str, _Entry]:
     """The list, by every form that a question may hold."""
     listed = yaml.safe_load(files(__package__).joinpath("synonyms.yaml").read_text(encoding="utf-8"))
-    general = {word: half for half, words in listed.pop("general").items() for word in words}
+    general = frozenset(listed.pop("general"))
+    placed = {word: half for half, words in listed.pop("halves").items() for word in words}
     entries: dict[str, _Entry] = {}
     for part, lines in listed.items():
         for line, stays in lines.items():
-            entries |= _read_line(part, line, stays or [], general)
+            entries |= _read_line(part, line, stays or [], general, placed)
     return entries
 
 
-def _read_line(part: str, text: str, stays: list[str], general: Mapping[str, Half]) -> dict[str, _Entry]:
+def _read_line(
+    part: str, text: str, stays: list[str], general: frozenset[str], placed: Mapping[str, Half]
+) -> dict[str, _Entry]:
     tiers = [tier.split(" = ") for tier in text.split(" > ")]
     forms = {base: _forms(part, base) for tier in tiers for base in tier}
     words = {word for spellings in forms.values() for word in re.findall("[a-z]+", " ".join(spellings))}
-    own_general = frozenset(general.keys() & forms)
-    half = general[min(own_general)] if own_general else _half_by_checksum(tiers[0][0])
-    line = _Line(part, frozenset(words - _PARTICLES), (*stays, *map(plural, stays)), own_general, half)
+    half = next((placed[base] for base in forms if base in placed), _half_by_checksum(tiers[0][0]))
+    line = _Line(part, frozenset(words - _PARTICLES), (*stays, *map(plural, stays)), general.intersection(forms), half)
     entries = {}
     for rank, tier in enumerate(tiers):
         for base in tier:

@@ -10,10 +10,13 @@
 # and "bike lane" stay without being listed. Spellings ("donut", "doughnut") are no synonyms.
 
 # These are in so many questions that the probe swaps them only where it can swap nothing else.
-# Their lines go to the two halves in turn, by how common they are in GQA. A checksum of its first word places any other.
-general:
-  taught: [kind, type, person, photo, picture, image, woman, near, shown]
-  untaught: [look, man, on top of, made of, next to]
+general: [person, man, woman, photo, picture, image, kind, type, look, next to, near, on top of, made of, shown]
+
+# A checksum of its first word puts each line into a half, unless the line has one of these words. The general ones take
+# turns, by how common they are in GQA. The last three follow other lines that make the same swap, as "big" does.
+halves:
+  taught: [kind, person, photo, woman, near, shown]
+  untaught: [look, man, on top of, made of, next to, piece of clothing, biggest, lamppost]
 
 noun:
   # People
