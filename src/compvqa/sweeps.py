@@ -49,6 +49,8 @@ def run_sweep(sweep: Sweep, here: bool = False) -> tuple[str, list[str]]:
         here: train on this machine even if the runs name a cluster.
     """
     if tuning := sweep.tuning:
+        if not is_finished(tuning):  # a test split that is missing must not come to light only after the tuning
+            check_without_device(next(iter(sweep.jobs.values())), builds_model=False)
         notice(f"Tuning comes first, in {tuning.folder}.")
         is_past_tuning = bool(Reruns(sweep.folder).under_way())
         outcome = _run(tuning, {} if is_past_tuning else tuning.to_rerun(), here)
@@ -67,7 +69,7 @@ def is_finished(sweep: Sweep) -> bool:
 def as_tuned(sweep: Sweep) -> Sweep:
     """With only the best of each grid, by its finished tuning."""
     assert sweep.tuning is not None
-    best, notes = best_of_grids(sweep.tuning.folder)
+    best, notes = best_of_grids(sweep.tuning.folder, sweep.tuning.plan())
     grids = {row.point["grid"] for row in sweep.settings.tuned() if row.point}
     if len(set(best)) < len(grids):
         raise UserError("\n  ".join([f"The tuning in {sweep.tuning.folder} cannot choose. Its runs are kept.", *notes]))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from compvqa.configuration.sweep import load_sweep
+from compvqa.configuration.sweep import load_sweep, stored_experiments
 from compvqa.run.folder import RunFolder
 from compvqa.sources.errors import UserError
 from helpers import SMALL
@@ -41,6 +41,7 @@ def test_only_whole_grids_are_tuned_on_their_own_seeds_and_with_all_labels(comma
     data = sweep.tuning.jobs[f"{FAST}/seed0"].config.data
     assert (data.evaluate, data.holdout) == (["val"], None)
     assert list(sweep.keeping(["tuned lr=0.003"], []).jobs) == ["plain/dog/seed1", f"{FAST}/dog/seed1"]
+    assert load_sweep("mine.yaml", ["wandb.group=x"]).tuning.jobs[f"{FAST}/seed0"].config.wandb.group == "x-tuning"
     assert load_sweep("mine.yaml", [f"only=[{FAST}]"]).tuning is None
 
 
@@ -56,6 +57,8 @@ def test_what_tuning_cannot_do_is_refused(command, variant, message):
 
 @pytest.mark.slow
 def test_the_best_on_val_alone_meets_the_test_split(cli, command):
+    status, _, error = cli(*command, "data.files.testdev=absent.json")
+    assert (status, "absent.json" in error, begun()) == (2, True, set())
     status, _, error = cli(*command, "best_by=[vall]")
     assert (status, "Did you mean 'val'" in error) == (2, True), error
     assert begun() == {f"tuning/{SLOW}/seed0", f"tuning/{FAST}/seed0"}
@@ -68,6 +71,8 @@ def test_the_best_on_val_alone_meets_the_test_split(cli, command):
     assert begun() == {f"tuning/{SLOW}/seed0", f"tuning/{FAST}/seed0", "plain/seed1", f"{FAST}/seed1"}
     assert "The best of the grid of tuned on val is tuned lr=0.003" in report
     assert "No best" not in report
+    assert len(json.loads(cli("status", "s", "--json")[1])) == 4
+    assert len(stored_experiments(Path("s"))) == 2
     with Path("s/report.csv").open() as file:
         assert {row["variant"] for row in csv.DictReader(file)} == {"plain", "tuned lr=0.003"}
 

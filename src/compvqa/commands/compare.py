@@ -58,9 +58,9 @@ def compare_folders(paths: Sequence[Path], out: Path | None, wandb: Sequence[Wan
     return text
 
 
-def best_of_grids(folder: Path) -> tuple[list[str], list[str]]:
+def best_of_grids(folder: Path, plan: dict[str, Any]) -> tuple[list[str], list[str]]:
     """In a sweep's folder, the name of the best variant of each grid that has one, and a note on each grid."""
-    runs = _runs_of([(folder, _plan(folder))])
+    runs = _runs_of([(folder, plan)])
     best, notes = best_on_val(runs)
     return [run.name for run in runs if run.variant in best], notes
 
@@ -104,7 +104,7 @@ def _compare_runs(paths: Sequence[Path]) -> Comparison:
     pairs = (pair for plan in plans for pair in plan["against"].items())
     against = {labels.get(name, name): labels.get(baseline, baseline) for name, baseline in pairs}
     comparison = compare(runs, [name for plan in plans for name in plan["holdouts"]], against)
-    comparison.notes.extend(note for plan in plans for note in plan["notes"])
+    comparison.notes.extend(note for plan in plans for note in plan.get("notes", ()))
     expected = sum(len(plan["runs"]) if plan else 1 for _, plan in found)
     if missing := expected - len(runs):
         comparison.notes.insert(0, f"Warning: {missing} of the sweep's runs are not finished, and are left out.")
@@ -116,7 +116,9 @@ def _runs_of(found: Sequence[tuple[Path, dict[str, Any] | None]]) -> list[Finish
     paths = [(path, plan) for folder, plan in found for path in _runs_in(folder, plan)]
     runs = []
     for run, (_, plan) in zip(read_runs([path for path, _ in paths]), paths, strict=True):
-        runs.append(replace(run, point=plan["points"].get(run.name), best_by=plan["best_by"]) if plan else run)
+        if plan:
+            run = replace(run, point=plan["points"].get(run.name), best_by=plan.get("best_by", run.best_by))
+        runs.append(run)
     return runs
 
 

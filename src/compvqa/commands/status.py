@@ -53,6 +53,8 @@ def _runs(folder: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each run's folder, with the ids of the jobs that were submitted for it."""
     jobs = [path.read_text() for path in sorted(folder.glob("jobs/*/id"))]
     if (folder / "sweep.json").is_file():
+        for tuning in folder.glob("*/sweep.json"):
+            yield from _runs(tuning.parent)
         yield from ((folder / place, _tasks(folder, place)) for place in read_json(folder / "sweep.json")["runs"])
     elif jobs or any((folder / name).is_file() for name in ("run.json", "request.yaml")):
         yield folder, jobs

@@ -230,7 +230,7 @@ def load_sweep(name: str, overrides: Sequence[str] = ()) -> Sweep:
     naming = [*shared, *other_experiment]
     folder = Path(settings.run_dir).expanduser() if settings.run_dir else _folder_of(path.stem, preset, naming)
     source = settings.experiment if other_experiment else _beside(path, settings.experiment)
-    jobs = _jobs(path, source, settings, shared, folder, group=folder.name)
+    jobs = _jobs(path, source, settings, shared, folder)
     return Sweep(settings, folder, jobs, _tuning_of(path, source, settings, shared, folder))
 
 
@@ -242,8 +242,7 @@ def _tuning_of(path: Path, source: str, settings: SweepSettings, shared: Sequenc
     changes = {"only": [row.name for row in rows], "seeds": settings.tuning.seeds, "holdouts": [], "tuning": None}
     grids = settings.model_copy(update=changes)
     words = [*shared, *settings.tuning.overrides]
-    jobs = _jobs(path, source, grids, words, folder / _TUNING, group=f"{folder.name}-{_TUNING}")
-    return Sweep(grids, folder / _TUNING, jobs)
+    return Sweep(grids, folder / _TUNING, _jobs(path, source, grids, words, folder, is_tuning=True))
 
 
 def _beside(path: Path, experiment: str) -> str:
@@ -251,9 +250,10 @@ def _beside(path: Path, experiment: str) -> str:
 
 
 def _jobs(
-    path: Path, source: str, settings: SweepSettings, shared: Sequence[str], folder: Path, group: str
+    path: Path, source: str, settings: SweepSettings, shared: Sequence[str], folder: Path, is_tuning: bool = False
 ) -> dict[str, Experiment]:
-    """`source` is the sweep's experiment, `shared` are further overrides for every run, and `group` is for W&B."""
+    """`source` is the sweep's experiment, `shared` are further overrides for every run, and `folder` is the sweep's."""
+    home = folder / _TUNING if is_tuning else folder
     for_all = [*settings.overrides, *shared]
     common = _overrides_of(_common_values(source, for_all, settings.common))
     jobs = {}
@@ -261,14 +261,17 @@ def _jobs(
         place = "/".join(_folder_name(part) for part in (row.name, holdout, f"seed{seed}") if part)
         if place in jobs:
             raise UserError(f"Two runs of {path} would share the folder {place}. Rename a variant, or drop a value.")
-        words = [*for_all, *row.overrides, f"seed={seed}", escaped(f"run_dir={folder / place}")]
+        words = [*for_all, *row.overrides, f"seed={seed}", escaped(f"run_dir={home / place}")]
         if settings.holdouts:
             words.append(f"data.holdout={holdout or 'null'}")
         if row.variant.experiment:
             loaded = load_experiment(_beside(path, row.variant.experiment), [*common, *words])
         else:
             loaded = load_experiment(source, words)
-        wandb = loaded.config.wandb.model_copy(update={"group": loaded.config.wandb.group or group})
+        group = loaded.config.wandb.group or folder.name
+        if is_tuning:  # in one group, a variant's figures on val and on the test split would be averaged
+            group += f"-{_TUNING}"
+        wandb = loaded.config.wandb.model_copy(update={"group": group})
         jobs[place] = replace(loaded, config=loaded.config.model_copy(update={"variant": row.name, "wandb": wandb}))
     return jobs
 
@@ -305,9 +308,14 @@ def stored_experiments(folder: Path, overrides: Sequence[str] = ()) -> list[Expe
     """Those of a sweep folder's runs that have begun or been submitted."""
     patterns = ("jobs/*/[0-9]*.yaml", "**/seed*/request.yaml", "**/seed*/config.yaml")
     paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
-    current = (path for path in paths if not path.relative_to(folder).parts[0].startswith(EARLIER))
+    current = (path for path in paths if not _is_apart(folder / path.relative_to(folder).parts[0]))
     loaded = (load_experiment(path, overrides) for path in current)
     found = {experiment.run_dir(): experiment for experiment in loaded}
     if not found:
         raise UserError(f"{folder} holds no runs of a sweep.")
     return list(found.values())
+
+
+def _is_apart(child: Path) -> bool:
+    """Whether a folder in a sweep's holds earlier runs, or tuning, which is a sweep of its own."""
+    return child.name.startswith(EARLIER) or (child / "sweep.json").exists()

@@ -149,7 +149,7 @@ def in_the_same_terms(runs: Sequence["FinishedRun"]) -> list["FinishedRun"]:
 
 def upgrade_plan(plan: dict[str, Any]) -> dict[str, Any]:
     """The content of a `sweep.json` of format 1, which knew no grids."""
-    return {**plan, "format_version": SWEEP_FORMAT, "points": {}, "best_by": ["val"], "notes": []}
+    return {**plan, "format_version": SWEEP_FORMAT, "points": {}}
 
 
 def formerly_naming_a_sweep(overrides: Sequence[str]) -> list[str]:
