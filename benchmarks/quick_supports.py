@@ -8,7 +8,7 @@ from statistics import mean
 import torch
 
 from compvqa.config import load_experiment
-from compvqa.mining.supports.question_supports import FilterSettings, first_fault
+from compvqa.mining.supports.filters import FilterSettings, first_fault
 from compvqa.mining.supports.translation import Translator
 from compvqa.sources.cost import spread
 from compvqa.sources.datasets.gqa import read_gqa
@@ -16,13 +16,14 @@ from compvqa.sources.language.concept_words import words_of
 
 
 def supports(texts: list[str], experiment: str, overrides: list[str]) -> tuple[list[set[str]], float]:
-    """Each question's kept paraphrases that differ from it, and the seconds that translating took."""
+    """Each question's other wordings that pass the paper's filters, and the seconds that translating took."""
     words = [f"mining.question_supports.translator.{each}" for each in overrides]
     settings = load_experiment(experiment, words).mining["question_supports"].settings.translator
     translator = Translator(settings, "cuda" if torch.cuda.is_available() else "cpu")
     _, start = translator.loaded, time.perf_counter()
     trips = zip(texts, translator.round_trips(texts), strict=True)
-    kept = [{each for each in found if not first_fault(text, each, FilterSettings())} - {text} for text, found in trips]
+    papers = FilterSettings(meaning=False)
+    kept = [{each for each in found if not first_fault(text, each, papers)} - {text} for text, found in trips]
     return kept, time.perf_counter() - start
 
 

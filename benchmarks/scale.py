@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from io import BytesIO
+from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -35,6 +36,13 @@ from compvqa.sources.io.rendering import text_table
 from compvqa.sources.progress import progress
 
 QUESTIONS, IMAGES, ALL_QUESTIONS, PARAPHRASES = 943_000, 72_140, 14_305_356, 24
+# Each makes another paraphrase that passes every filter, which is the most work.
+ENDINGS = [
+    f" in {article} {noun}{adverb}?"
+    for article in ("the", "this")
+    for noun in ("photo", "picture", "image", "photograph")
+    for adverb in ("", " here", " now")
+]
 SEARCHED, DELIVERED = 128, 200  # targets in a shard; batches
 # No encoder is run: random vectors of BERT's width stand in for the texts', and mean features for the photos'.
 MINING = """mining={
@@ -170,7 +178,7 @@ def write_inputs(stage: Stage, root: Path, scale: float, images: int, paraphrase
     if stage is question_supports:
         with (root / "paraphrases.jsonl").open("w") as file:
             for text in question_texts(questions):
-                versions = [text.replace("Is", f"Is {word}", 1) for word in NOUNS[:paraphrases]]
+                versions = [text.replace("?", ending) for ending in islice(cycle(ENDINGS), paraphrases)]
                 print(json.dumps({"question": text, "paraphrases": versions}), file=file)
     if stage is all_questions:
         chunks = [root / f"train_all_questions_{chunk}.json" for chunk in range(10)]

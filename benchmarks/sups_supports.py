@@ -10,8 +10,6 @@ from compvqa.run.preparation import checked_corpus, mine
 from compvqa.sources.language.concept_words import words_of
 from compvqa.sources.questions.mined import Texts
 
-_SAMPLE = 50
-
 
 def swap(before: str, after: str) -> tuple[set[str], set[str]]:
     """The words that went, and those that came."""
@@ -31,9 +29,7 @@ def main() -> None:
     texts, questions = Texts(supports.folder), corpus.train.distinct_texts()[0]
     sets = zip(questions, supports.array("supports"), strict=True)
     paraphrases = [(text, texts[index]) for text, own in sets for index in np.unique(own) if texts[index] != text]
-    print(f"{len(paraphrases) / len(questions):.2f} paraphrases a question differ from it. A sample:")
-    for index in np.random.default_rng(0).permutation(len(paraphrases))[:_SAMPLE]:
-        print(" -> ".join(paraphrases[index]))
+    print(f"{len(paraphrases) / len(questions):.2f} paraphrases a question differ from it.")
 
     taught = {(old, new) for went, came in (swap(*each) for each in paraphrases) for old in went for new in came}
     sides = (corpus.tables[f"sps_word_{side}"].stream("text") for side in "ab")

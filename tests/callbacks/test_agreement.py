@@ -193,7 +193,7 @@ def test_held_out_questions_and_wordings_get_no_label(swap):
 
 
 def test_a_paraphrase_that_falls_under_the_hold_out_is_left_out(toy_copy):
-    settings = [*on_root(toy_copy), "data.holdout=dog+cat+horse"]
+    settings = [*on_root(toy_copy), "data.holdout=dog+cat+horse", "mining.question_supports.filters.meaning=false"]
     texts = checked_corpus(small("gqa_lxmert", *settings)).train.distinct_texts()[0]
     reworded = {text: text.replace("?", " dog?" if len(text) % 2 else " there?") for text in texts}
     lines = (json.dumps({"question": text, "paraphrases": [other]}) for text, other in reworded.items())

@@ -105,6 +105,7 @@ def test_a_workers_memory_does_not_grow_over_an_epoch(toy_copy):
     (toy_copy / "paraphrases.jsonl").write_text("\n".join(lines))
     settings = ["data.batch_size=200", "regularisers.sups.k_q=1", "regularisers.sups.k_v=1"]
     settings.append("data.whole_texts=false")  # the tokeniser cannot tell these questions apart
+    settings.append("mining.question_supports.filters.meaning=false")
     _, batches = assembled(small("gqa_lxmert_sups", *on_root(toy_copy), *settings))
     gc.freeze()  # a collection in either process would unshare the pages of what earlier tests left
     private = np.array(

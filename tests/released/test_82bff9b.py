@@ -10,9 +10,11 @@ import torch
 
 import compvqa
 from cards import QUESTION
+from compvqa.config import load_experiment
 from compvqa.evaluating import evaluate_run
 from compvqa.mining.supports.translation import Translator
 from compvqa.run.folder import RunFolder
+from compvqa.run.preparation import checked_corpus, mine
 from compvqa.sources.errors import UserError
 from helpers import weights
 
@@ -71,6 +73,20 @@ def test_a_cache_export_serves_a_new_run_on_an_empty_cache(cli, stored):
     assert cli("cache", "import", "cache.zip")[0] == 0
     assert cli("train", *stored["runs"]["sups"], "run_dir=new")[0] == 0
     assert_same_weights("new", "finished/sups")
+
+
+@pytest.mark.slow
+def test_only_a_new_run_checks_the_meaning_of_its_paraphrases(stored):
+    def supports(*overrides):
+        name, *settings = stored["runs"]["sups"]
+        experiment = load_experiment(name, [*settings, *overrides])
+        return mine(experiment, checked_corpus(experiment)).mined["question_supports"]
+
+    (released,) = Path("cache/question_supports").glob("*/supports.npy")
+    stopped, new = supports(), supports("run_dir=new")
+    as_before = supports("run_dir=new", "mining.question_supports.filters.meaning=false")
+    assert stopped.folder.name == as_before.folder.name == released.parent.name != new.folder.name
+    assert "meaning" in new.report["dropped"]
 
 
 @pytest.mark.parametrize("name", ["lora", "pixels", "deep", "script"])

@@ -18,6 +18,7 @@ WANDB_FORMAT = 1  # in `wandb.json`
 CACHE_EXPORT_FORMAT = 1  # in `compvqa-cache.json` in the zip file
 
 IGNORES_CHOICES = "format_1_tables"  # the name under which `run.json` stores that one of `Corpus.decisions`
+PREDATES_MEANING = "format_1_paraphrases"  # likewise
 # In a decoder's `Blueprint.architecture`. Weights without it go on as they began: their encodings have no `lines`, so
 # SUPS mixes them by position, and a family that marks the ends of a photo's rows has no photo adapter.
 KNOWS_LAYOUTS = "knows_layouts"
@@ -64,5 +65,6 @@ LATER_SETTINGS: dict[str, dict[str, Any]] = {
     "HubSettings": {"encoder_dtype": None, "quantise": None},
     "ConceptSettings": {"min_noun_share": 0.0},
     "QuestionSupportSettings": {"min_usable": 0.25, "synonyms": "all"},
+    "FilterSettings": {"meaning": None},
     "TranslatorSettings": {"outward_model": None},
 }

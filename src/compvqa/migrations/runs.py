@@ -16,7 +16,7 @@ import numpy as np
 
 from compvqa.configuration.compose import read_yaml, unescaped
 from compvqa.configuration.keys import fixed_on_resume, flatten
-from compvqa.migrations import IGNORES_CHOICES, RUN_FORMAT, SWEEP_FORMAT
+from compvqa.migrations import IGNORES_CHOICES, PREDATES_MEANING, RUN_FORMAT, SWEEP_FORMAT
 from compvqa.migrations.cache import (
     adopted_name,
     former_part_key,
@@ -44,8 +44,9 @@ def upgrade_manifest(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     `format_version` stays until the run goes on, since it tells in which terms the inputs are recorded.
     """
-    # Each deep photo was scaled alone, a hold-out had no synonyms, and no table was read with its choices.
-    decisions = {"grey_range": PER_PHOTO, "holdout_synonyms": [], IGNORES_CHOICES: True}
+    # Each deep photo was scaled alone, a hold-out had no synonyms, no table was read with its choices, and no
+    # paraphrase was checked for its meaning.
+    decisions = {"grey_range": PER_PHOTO, "holdout_synonyms": [], IGNORES_CHOICES: True, PREDATES_MEANING: True}
     lacking: dict[str, Any] = {"choices": decisions, "omitted_defaults": {}, "results": {}}
     if predates_checksums(manifest):
         lacking |= _told_by_its_config(folder)

@@ -8,7 +8,6 @@ import pytest
 
 from compvqa.mining import Mine
 from compvqa.mining.supports import translation
-from compvqa.mining.supports.question_supports import FilterSettings, first_fault
 from compvqa.mining.supports.translation import Translator, TranslatorSettings, back_translate
 from compvqa.run.preparation import checked_corpus, mine
 from compvqa.sources.errors import UserError
@@ -16,7 +15,7 @@ from compvqa.sources.questions.mined import Texts
 from helpers import dump, on_root, small
 from small_models import saved_mbart
 
-ORIGINAL = "What color is the dog on the left?"
+UNCHECKED = "mining.question_supports.filters.meaning=false"
 
 
 def mined(*overrides):
@@ -27,35 +26,6 @@ def mined(*overrides):
 def support_sets(artefact):
     texts, supports = Texts(artefact.folder), artefact.array("supports")
     return [[texts[index] for index in supports[row]] for row in artefact.array("text_of_row")]
-
-
-@pytest.mark.parametrize(
-    ("candidate", "fault"),
-    [
-        ("Which colour does the left dog have?", None),
-        ("What's the dog's color, on the left?", None),
-        (ORIGINAL, None),
-        ("What dog?", "length"),
-        ("", "length"),
-        ("What color do you think that the small dog over on the left has?", "length"),
-        ("What color is the the dog on the left?", "repetition"),
-        ("What color is the dog the dog on the left?", "repetition"),
-        ("What color is the dog or is the dog left?", "repetition"),
-        ("What color is the doooog on the left?", "repetition"),
-        ("what color is the dog on the left?", "syntax"),
-        ("The color of the dog on the left.", "syntax"),
-        ("What color is it? The dog on the left?", "syntax"),
-        ("What color is the dog on the left ??", "syntax"),
-        ("What color is the (dog on the left?", "syntax"),
-        ("What color is the Hündin on the left?", "syntax"),
-    ],
-)
-def test_filters(candidate, fault):
-    assert first_fault(ORIGINAL, candidate, FilterSettings()) == fault
-
-
-def test_a_trait_of_the_original_is_no_fault():
-    assert first_fault("is the café very very old", "is this café very very old", FilterSettings()) is None
 
 
 @pytest.fixture
@@ -76,7 +46,9 @@ def three_questions(toy_copy):
 
 def test_sets_are_filtered_refilled_and_reported(three_questions):
     dog = ["Is it a puppy?", "Is that a hound?", "Dog?", "Is it a a dog?"]
-    artefact = mined(*three_questions(dog=dog, cat=["is it a cat"], bus=["Is it a bus?"], other=["Ignored?"]))
+    artefact = mined(
+        *three_questions(dog=dog, cat=["is it a cat"], bus=["Is it a bus?"], other=["Ignored?"]), UNCHECKED
+    )
     sets = support_sets(artefact)
     assert [len(members) for members in sets] == [24] * 4
     assert [set(members) for members in sets] == [set(dog[:2]), {"Is it a cat?"}, set(dog[:2]), {"Is it a bus?"}]
@@ -85,7 +57,7 @@ def test_sets_are_filtered_refilled_and_reported(three_questions):
 
 
 def test_the_source_and_the_filters_are_part_of_the_key(three_questions):
-    root = three_questions(dog=[], cat=["Is it a kitten?"], bus=[])
+    root = [*three_questions(dog=[], cat=["Is it a kitten?"], bus=[]), UNCHECKED]
     first, stricter = mined(*root), mined(*root, "mining.question_supports.filters.length_slack=0")
     three_questions(dog=["Is it a puppy?"], cat=[], bus=[])
     assert len({first.folder, stricter.folder, mined(*root).folder}) == 3
@@ -124,7 +96,7 @@ def test_only_the_lexicon_can_keep_to_half_of_the_synonyms():
 
 
 def test_a_file_for_other_questions_is_refused(three_questions):
-    root = three_questions(dog=["Is it a puppy?"], cat=[])
+    root = [*three_questions(dog=["Is it a puppy?"], cat=[]), UNCHECKED]
     with pytest.raises(UserError, match=r"lacks 1 of 3 training questions \('Is it a bus\?'\)"):
         mined(*root)
     assert mined(*root, "mining.question_supports.max_missing=0.5").report["not_in_source"] == 1
@@ -143,6 +115,7 @@ def test_distinct_questions_are_translated_once_and_an_interrupted_job_resumes(
 
     monkeypatch.setattr(translation.Translator, "round_trips", round_trips)
     settings = [*three_questions(), "mining.question_supports={source: translator, translator: {shard_size: 2}}"]
+    settings.append(UNCHECKED)
     with pytest.raises(KeyboardInterrupt):
         mined(*settings)
     assert support_sets(mined(*settings))[3][0] == "Is this a bus?"
@@ -150,7 +123,7 @@ def test_distinct_questions_are_translated_once_and_an_interrupted_job_resumes(
     assert calls == [["Is it a dog?", "Is it a cat?"], ["Is it a bus?"], ["Is it a bus?"]]
 
 
-TRANSLATED = ["mining.question_supports={source: translator, translator: {shard_size: 10}}"]
+TRANSLATED = ["mining.question_supports={source: translator, translator: {shard_size: 10}}", UNCHECKED]
 
 
 def translate_by(monkeypatch, reword):
@@ -163,6 +136,34 @@ def translate_by(monkeypatch, reword):
 
     monkeypatch.setattr(translation.Translator, "round_trips", round_trips)
     return calls
+
+
+@pytest.mark.parametrize("source", ["file", "translator"])
+def test_by_default_a_paraphrase_must_ask_the_same(toy_copy, cold_cache, monkeypatch, capsys, source):
+    cup, sofa, request = "Is the cup left of the plate?", "What color is the sofa?", "Tell me the color of the sofa."
+    offered = {
+        cup: ["Is the cup not left of the plate?", "Is the plate left of the cup?"],
+        sofa: ["What color is the table?", request],
+    }
+    rows = {f"q{i}": {"imageId": "1000000", "question": text, "answer": "no"} for i, text in enumerate(offered)}
+    dump(toy_copy / "train_balanced_questions.json", rows)
+    lines = (json.dumps({"question": text, "paraphrases": each}) for text, each in offered.items())
+    (toy_copy / "paraphrases.jsonl").write_text("\n".join(lines))
+    translate_by(monkeypatch, lambda texts: [offered[text] for text in texts])
+    artefact = mined(*on_root(toy_copy), f"mining.question_supports={{source: {source}, min_usable: 1}}")
+    assert [set(members) for members in support_sets(artefact)] == [{cup}, {request}]
+    shown = capsys.readouterr().err
+    assert "checked for meaning: kept 1 of 4" in shown and "0 for syntax, 3 for meaning" in shown
+    assert ("1 have one that also passes the check of meaning" in shown) == (source == "translator")
+
+
+def test_only_the_toy_worlds_own_file_is_trusted(toy_copy):
+    def has_ponies(artefact):
+        return any("pony" in text for members in support_sets(artefact) for text in members)
+
+    assert has_ponies(mined()) and mined().folder == mined(UNCHECKED).folder
+    assert not has_ponies(mined("mining.question_supports.filters.meaning=true"))
+    assert not has_ponies(mined(f"mining.question_supports.file={toy_copy}/paraphrases.jsonl"))
 
 
 def test_translation_stops_after_a_poor_first_shard_and_keeps_it(cold_cache, monkeypatch):
@@ -276,7 +277,7 @@ def test_real_paraphrases_meet_every_filter(samples):
     assert report["not_in_source"] == 0
     assert report["candidates"] == 2 * report["questions"] == report["kept"] + sum(report["dropped"].values())
     assert min(report["dropped"].values()) > 50
-    assert 0 < report["only_themselves"] < report["questions"] / 2
+    assert report["questions"] / 2 < report["only_themselves"] < report["questions"] * 0.9
 
 
 def test_ctranslate2_translates_as_transformers_does(small_mbart):

@@ -76,7 +76,7 @@ def test_the_paraphraser_knows_synonyms_but_not_rare_ones():
 def test_only_the_second_version_can_test_the_claims(version):
     import numpy as np
 
-    from compvqa.mining.supports.question_supports import FilterSettings, first_fault
+    from compvqa.mining.supports.filters import FilterSettings, first_fault
 
     corpus = world("gqa", version)
     outside_counting = " ".join(each.text for each in corpus.train.questions() if each.detailed != "count")
@@ -92,5 +92,6 @@ def test_only_the_second_version_can_test_the_claims(version):
 
     lines = map(json.loads, (corpus.root / "paraphrases.jsonl").read_text().splitlines())
     offered = next(line["paraphrases"] for line in lines if line["question"] == "Is there a dog?")
-    misleads = any("cat" in text and not first_fault("Is there a dog?", text, FilterSettings()) for text in offered)
+    papers = FilterSettings(meaning=False)
+    misleads = any("cat" in text and not first_fault("Is there a dog?", text, papers) for text in offered)
     assert [knows_plurals, shows_position, len(looks("val") - looks("train")) > 10, misleads] == [version == 2] * 4

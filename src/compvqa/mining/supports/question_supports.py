@@ -1,18 +1,18 @@
 """Question support sets (SUPS, section 3.2): paraphrases, filtered, then refilled to M_q."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from compvqa.mining.step import Mine, MiningSettings, MiningStep, lists_of
+from compvqa.mining.supports.filters import FilterSettings, first_fault
 from compvqa.mining.supports.translation import (
     Translator,
     TranslatorSettings,
@@ -30,21 +30,9 @@ from compvqa.sources.io.files import locate
 from compvqa.sources.progress import notice, progress
 from compvqa.sources.questions.mined import Texts, TextWriter, read_paraphrases
 from compvqa.sources.questions.table import QuestionTable
-from compvqa.sources.settings import Settings, Text, for_hashing
+from compvqa.sources.settings import Text, for_hashing
 
 _SHOWN = 3  # questions of the first shard, and paraphrases of each
-FILTERS = ("length", "repetition", "syntax")
-_WORD = re.compile(r"\w+(?:'\w+)?")
-_STUTTER = re.compile(r"(\w)\1{3,}|(\w{2,4})\2{2,}")
-_MISPLACED_MARK = re.compile(r"\s[,.;:?!]|[,.;:?!]{2}|[.?!]\s+\S")
-# Characters that English questions do not use: signs of an untranslated word or of markup.
-_FOREIGN = re.compile(r"""[^A-Za-z0-9\s,.;:?!'"()\u2019&%$/-]""")
-
-
-class FilterSettings(Settings):
-    # Drop a paraphrase if it or its original has more than this many times the other's words.
-    length_ratio: float = Field(1.5, ge=1)
-    length_slack: NonNegativeInt = 2  # a difference of up to this many words always passes
 
 
 class QuestionSupportSettings(MiningSettings):
@@ -58,10 +46,10 @@ class QuestionSupportSettings(MiningSettings):
     file: Text = "paraphrases.jsonl"  # for `file` only: JSON lines, each with a `question` and its `paraphrases`
     # The fraction of distinct training questions that the file may lack; these support only themselves.
     max_missing: float = Field(0.1, ge=0, le=1)
-    # Translation stops unless this fraction of its first shard's questions gets a usable paraphrase.
+    # Translation stops unless this fraction of its first shard's questions gets a paraphrase past the paper's filters.
     min_usable: Annotated[float, Field(ge=0, le=1)] = 0.25
     size: PositiveInt = 24  # the paraphrases in each support set (the paper's M_q); a smaller set is filled with copies
-    filters: FilterSettings = FilterSettings()  # the thresholds for dropping bad paraphrases
+    filters: FilterSettings = FilterSettings()  # which paraphrases are dropped as bad
 
     @model_validator(mode="after")
     def _only_a_lexicon_has_halves(self) -> "QuestionSupportSettings":
@@ -102,33 +90,43 @@ class QuestionSupports(MiningStep):
         texts, text_of_row = table.distinct_texts()
         if settings.source == "lexicon":
             return self._from_the_lexicon(table, texts, text_of_row)
+        filters = self._filters(mine.corpus)
+        review = partial(self._review, filters=filters)
         source: dict[str, Any]
         if settings.source == "file":
             paths, read = [self._file(mine.corpus)], read_paraphrases
             source = {"file": sha256(paths[0]), "max_missing": settings.max_missing}
             label = f"the file {paths[0].name}"
         else:
-            paths = back_translate(texts, settings.translator, mine.device, self._review)
+            paths = back_translate(texts, settings.translator, mine.device, review)
             read = partial(read_translations, settings=settings.translator)
             source = {"translator": settings.translator.identity()}
             models = " and ".join(settings.translator.models().values())
             label = f"{models} through {len(settings.translator.languages)} languages"
             if settings.translator.engine == "ctranslate2":
                 label += f", on CTranslate2 in {settings.translator.quantisation}"
+        if filters.meaning:
+            label += ", checked for meaning"
 
         def write(folder: Path) -> dict[str, Any]:
             if settings.source == "translator":  # one shard, or one for each worker, leaves no chance before
-                self._review(paths[0])
+                review(paths[0])
             np.save(folder / "text_of_row.npy", text_of_row)
-            report = self._write_filtered(folder, texts, (record for path in paths for record in read(path)))
+            records = (record for path in paths for record in read(path))
+            report = self._write_filtered(folder, texts, records, filters)
             return {"source": label, **report, "summary": _summary(label, report)}
 
         key = {
             "questions": table.artefact.fingerprint,
             **source,
-            **for_hashing(settings, include={"size", "filters"}),
+            "size": settings.size,
+            "filters": for_hashing(filters, exclude={"meaning"}),
         }
-        return build_once("question_supports", key, write)
+        if not filters.meaning:
+            return build_once("question_supports", key, write)
+        from compvqa.mining.supports import meaning
+
+        return _build_by_rules(key, meaning.source_files(), write)
 
     def costs(self, mine: Mine, missing: Missing | None) -> list[Cost]:
         settings = self.settings
@@ -137,11 +135,12 @@ class QuestionSupports(MiningStep):
             return [self._lexicon_cost(texts)]
         translated = settings.source == "translator"
         each = len(settings.translator.languages) if translated else settings.size
+        filters = self._filters(mine.corpus)
 
         def filter_some(count: int) -> int:
             for text in spread(texts, count):
                 for number in range(each):
-                    first_fault(text, f"{text} {number}", settings.filters)
+                    first_fault(text, f"No {number} {text}", filters)  # it gets as far as the last filter
             return sum(each * len(text) + 4 * settings.size for text in spread(texts, count))
 
         share = share_left(missing, "translations") if translated else 0.0
@@ -157,7 +156,8 @@ class QuestionSupports(MiningStep):
         if artefact.report["only_themselves"] == artefact.report["questions"]:
             raise UserError(
                 "No question has a usable paraphrase, so there is nothing to train on. "
-                "Check the source and the filters under mining.question_supports."
+                "Check the source and the filters under mining.question_supports. "
+                "For paraphrases that you trust, or that are not English, set filters.meaning=false there."
             )
 
     @property
@@ -176,13 +176,10 @@ class QuestionSupports(MiningStep):
             np.save(folder / "text_of_row.npy", text_of_row)
             swapped = map(self._swapped, progress(texts, "swapping synonyms", unit=" questions"))
             report = self._write_sets(folder, texts, enumerate(swapped))
-            content = [sha256(folder / name) for name in ("texts.bin", "text_offsets.npy", "supports.npy")]
-            return {"source": label, **report, "content": content, "summary": _summary(label, report)}
+            return {"source": label, **report, "summary": _summary(label, report)}
 
         key = {"questions": table.artefact.fingerprint, **for_hashing(self.settings, include={"size", "synonyms"})}
-        made = build_once("question_supports", {**key, "lexicon": list(map(sha256, synonym.source_files()))}, write)
-        # A run knows the sets by their content, so an edit that changes none of them does not stop its resuming.
-        return replace(made, key={**key, "content": made.report["content"]})
+        return _build_by_rules(key, synonym.source_files(), write)
 
     def _lexicon_cost(self, texts: list[str]) -> Cost:
         def swap_some(count: int) -> int:
@@ -194,16 +191,32 @@ class QuestionSupports(MiningStep):
     def _file(self, corpus: Corpus) -> Path:
         return locate(self.settings.file, corpus.root, "mining.question_supports.file")
 
-    def _review(self, shard: Path) -> None:
-        """Show what the translator makes of a few questions, and stop if the filters leave too little."""
+    def _filters(self, corpus: Corpus) -> FilterSettings:
+        """With `meaning` decided. A made-up world has synonyms of its own, such as "pony" for any horse."""
+        filters = self.settings.filters
+        if filters.meaning is not None:
+            return filters
+        is_made_up = False
+        if corpus.settings.stand_in and self.settings.source == "file":
+            is_made_up = self._file(corpus).parent == corpus.root
+        return filters.model_copy(update={"meaning": not (is_made_up or corpus.predates_meaning)})
+
+    def _review(self, shard: Path, filters: FilterSettings) -> None:
+        """Show what the translator makes of a few questions, and stop if the paper's filters leave too little.
+
+        The check of meaning stops nothing, since it drops most of what a small but working translator gives.
+        """
         if self._reviewed == shard.parent:
             return
         verdicts = {
-            question: {text: self._verdict(question, text) for text in candidates}
+            question: {text: _verdict(question, text, filters) for text in candidates}
             for _, question, candidates in read_translations(shard, self.settings.translator)
         }
-        usable = sum("kept" in each.values() for each in verdicts.values())
+        usable = sum("kept" in each.values() or "dropped for meaning" in each.values() for each in verdicts.values())
         lines = [f"In the first shard of translations, {usable} of {len(verdicts)} questions have a usable paraphrase."]
+        if filters.meaning:
+            checked = sum("kept" in each.values() for each in verdicts.values())
+            lines.append(f"{checked} have one that also passes the check of meaning (`filters.meaning`).")
         for question in spread(list(verdicts), min(_SHOWN, len(verdicts))):
             shown = list(verdicts[question].items())[:_SHOWN]
             lines += [f"  {question}", *(f"    {text!r}: {verdict}" for text, verdict in shown)]
@@ -216,25 +229,19 @@ class QuestionSupports(MiningStep):
         notice("\n".join(lines))
         self._reviewed = shard.parent
 
-    def _verdict(self, original: str, candidate: str) -> str:
-        candidate = " ".join(candidate.split())
-        if fault := first_fault(original, candidate, self.settings.filters):
-            return f"dropped for {fault}"
-        return "unchanged" if candidate == original else "kept"
-
     def _write_filtered(
-        self, folder: Path, texts: list[str], records: Iterable[tuple[str, str, list[str]]]
+        self, folder: Path, texts: list[str], records: Iterable[tuple[str, str, list[str]]], filters: FilterSettings
     ) -> dict[str, Any]:
         counts = Counter[str]()
 
         def filtered() -> Iterator[tuple[int, list[str]]]:
             for index, candidates in self._candidates(texts, records, counts):
-                faults = [first_fault(texts[index], candidate, self.settings.filters) for candidate in candidates]
+                faults = [first_fault(texts[index], candidate, filters) for candidate in candidates]
                 counts.update(filter(None, faults))
                 yield index, [candidate for candidate, fault in zip(candidates, faults, strict=True) if not fault]
 
         report = self._write_sets(folder, texts, filtered())
-        dropped = {name: counts[name] for name in FILTERS}
+        dropped = {name: counts[name] for name in filters.names}
         candidates = report["kept"] + sum(dropped.values())
         return {**report, "candidates": candidates, "dropped": dropped, "not_in_source": counts["not_in_source"]}
 
@@ -281,6 +288,25 @@ class QuestionSupports(MiningStep):
         yield from ((index, []) for indices in waiting.values() for index in indices)
 
 
+def _build_by_rules(key: dict[str, Any], rules: list[Path], write: Callable[[Path], dict[str, Any]]) -> Artefact:
+    """Sets that these source files decide. A run knows them by their content, so it resumes after a harmless edit."""
+
+    def with_content(folder: Path) -> dict[str, Any]:
+        report = write(folder)
+        content = [sha256(folder / name) for name in ("texts.bin", "text_offsets.npy", "supports.npy")]
+        return {**report, "content": content}
+
+    made = build_once("question_supports", {**key, "lexicon": list(map(sha256, rules))}, with_content)
+    return replace(made, key={**key, "content": made.report["content"]})
+
+
+def _verdict(original: str, candidate: str, filters: FilterSettings) -> str:
+    candidate = " ".join(candidate.split())
+    if fault := first_fault(original, candidate, filters):
+        return f"dropped for {fault}"
+    return "unchanged" if candidate == original else "kept"
+
+
 def refill(members: list[int], size: int, seed: int) -> np.ndarray:
     """Exactly `size` entries: all members and random copies of them, or a sample if there are too many."""
     rng = np.random.default_rng(seed)
@@ -299,55 +325,3 @@ def _summary(source: str, report: dict[str, Any]) -> str:
         f"Question supports from {source}: {found}. "
         f"{report['only_themselves']} of {report['questions']} distinct questions have no paraphrase{absent}."
     )
-
-
-class _Traits(NamedTuple):
-    words: int
-    repeats: int
-    stutters: bool
-    syntax_faults: set[str]
-    foreign: set[str]
-
-
-def first_fault(original: str, candidate: str, settings: FilterSettings) -> str | None:
-    """The name of the first filter that drops the candidate, or None if it is kept.
-
-    The SUPS paper names the three filters; the thresholds are ours. Each judges a candidate against its original, so
-    a trait that the original has is no fault.
-    """
-    theirs, ours = _traits(original), _traits(candidate)
-    shorter, longer = sorted((theirs.words, ours.words))
-    if not ours.words or (longer - shorter > settings.length_slack and longer > settings.length_ratio * shorter):
-        return "length"
-    if ours.repeats > theirs.repeats or (ours.stutters and not theirs.stutters):
-        return "repetition"
-    if ours.syntax_faults - theirs.syntax_faults or ours.foreign - theirs.foreign:
-        return "syntax"
-    return None
-
-
-@lru_cache(maxsize=64)  # an original meets each of its candidates, and many languages give the same one
-def _traits(text: str) -> _Traits:
-    words = _WORD.findall(text.lower())
-    stutters = bool(_STUTTER.search(text))
-    foreign = set(_FOREIGN.findall(text))
-    return _Traits(len(words), _repeats(words), stutters, _syntax_faults(text), foreign)
-
-
-def _repeats(words: list[str]) -> int:
-    """How often a word or a pair of words follows itself, or a run of three words comes again."""
-    if len(set(words)) == len(words):
-        return 0
-    doubled = sum(words[i : i + n] == words[i + n : i + 2 * n] for n in (1, 2) for i in range(len(words) - n))
-    runs = Counter(zip(words, words[1:], words[2:], strict=False))
-    return doubled + runs.total() - len(runs)
-
-
-def _syntax_faults(text: str) -> set[str]:
-    checks = {
-        "no question mark": not text.rstrip().endswith("?"),
-        "no capital": not text.lstrip()[:1].isupper(),
-        "misplaced mark or second sentence": bool(_MISPLACED_MARK.search(text)),
-        "unclosed bracket or quote": text.count("(") != text.count(")") or text.count('"') % 2 == 1,
-    }
-    return {name for name, failed in checks.items() if failed}

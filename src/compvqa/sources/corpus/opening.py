@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow.compute as pc
 
-from compvqa.migrations import IGNORES_CHOICES
+from compvqa.migrations import IGNORES_CHOICES, PREDATES_MEANING
 from compvqa.migrations.cache import adopt_store
 from compvqa.sources.cache import digest
 from compvqa.sources.corpus.images import open_images, with_photos
@@ -96,6 +96,7 @@ def open_corpus(
     store, store_rows = open_images(settings, inputs, main, extract)
     corpus = Corpus(settings, inputs.root, inputs.questions, main, store, answers, store_rows, holdout)
     corpus = replace(corpus, selection_rows=_selection_rows(benchmarks, tables), benchmarks=other_files)
+    corpus = replace(corpus, predates_meaning=decisions.get(PREDATES_MEANING, False))
     if inputs.features:
         extract = None
     for benchmark in settings.known_benchmarks():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from compvqa.migrations import IGNORES_CHOICES
+from compvqa.migrations import IGNORES_CHOICES, PREDATES_MEANING
 from compvqa.sources.cache.hashes import are_among
 from compvqa.sources.corpus.inputs import find_photos
 from compvqa.sources.corpus.settings import CorpusSettings
@@ -57,6 +57,7 @@ class Corpus:
         selection_rows: the rows of val that may choose a checkpoint; None for all.
         benchmarks: the name of each one to score, with a digest of what it reads beside questions, if anything.
         derived: by a benchmark's name, the splits that it made from these. They are not among `tables`.
+        predates_meaning: whether it is for a run that began before paraphrases were checked for their meaning.
     """
 
     settings: CorpusSettings  # the settings under `data`
@@ -73,6 +74,7 @@ class Corpus:
     selection_rows: np.ndarray | None = None
     benchmarks: Mapping[str, str | None] = field(default_factory=dict)
     derived: Mapping[str, Derived] = field(default_factory=dict)
+    predates_meaning: bool = False
 
     @property
     def derived_tables(self) -> dict[str, QuestionTable]:
@@ -149,6 +151,7 @@ class Corpus:
             "grey_range": self.store.identity.get("grey_range"),
             "holdout_synonyms": synonyms,
             IGNORES_CHOICES: self.settings.ignores_choices,
+            PREDATES_MEANING: self.predates_meaning,
         }
 
     def photo_fingerprints(self) -> dict[str, str]:

@@ -75,7 +75,7 @@ def nouns_for(skill: str) -> list[tuple[str, ...]]:
 def paraphrases(version: int = 1) -> dict[str, list[str]]:
     """Every possible question, reworded and with synonyms, plus two faulty copies as a translator gives.
 
-    From version 2 on, one more is well formed but asks about another noun, which no filter can tell.
+    From version 2 on, one more is well formed but asks about another noun, which the paper's filters cannot tell.
     """
     result = {}
     for skill, wordings in wordings_of(version).items():
