@@ -20,4 +20,5 @@ presets:
     parallel: 2
     variants:
       SUPS both, shuffled: [regularisers.sups.shuffled=true]
-      baseline, tuned rate: [regularisers.sups=null, optimiser.lr=1e-3] # the best in benchmarks/toy_study/tune_sups.yaml
+      # Of 1e-3, 2e-3, 3e-3 and 6e-3, this has the highest HM on another world, data.toy.seed=1.
+      baseline, tuned rate: [regularisers.sups=null, optimiser.lr=1e-3]
