@@ -42,10 +42,12 @@ def test_novel_is_reported_from_the_last_checkpoint_with_an_audit(tmp_path, name
     assert "would select on val" in cli("eval", run.path, "checkpoint.report=best")[2]
 
 
-def test_scrambling_held_out_answers_changes_no_weight(root, tmp_path):
+@pytest.mark.parametrize("shuffled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_scrambling_held_out_answers_changes_no_weight(root, tmp_path, shuffled):
+    """Nor the answer list, which each run counts for itself."""
     settings = [*on_root(root), *QUICK, "regularisers.sups={}", "regularisers.mlm={}"]
+    settings += [f"regularisers.{name}.shuffled={shuffled}" for name in ("grounding", "skill")]
     corpus = checked_corpus(small(METHOD, *settings))
-    settings.append(f"data.answers.file={dump(tmp_path / 'answers.json', corpus.answers)}")
     before = trained(tmp_path / "before", METHOD, *settings)
 
     path, held = root / "v2_mscoco_train2014_annotations.json", corpus.holdout.train_rows
