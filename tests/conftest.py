@@ -81,3 +81,21 @@ def cards(tmp_path, monkeypatch):
     write_cards(tmp_path / "cards")
     monkeypatch.chdir(tmp_path / "cards")
     return tmp_path / "cards"
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """Installs commands that note their arguments in `calls`."""
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "calls").touch()
+
+    def install(name, body):
+        (tmp_path / "bin" / name).write_text(f'#!/bin/bash\necho "{name} $*" >> {tmp_path}/calls\n{body}\n')
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    install("sbatch", "echo 77")
+    install("scontrol", 'echo "NodeAddr=127.0.0.1 Reason=$REASON"')
+    return install

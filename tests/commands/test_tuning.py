@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -84,12 +83,8 @@ def test_the_best_on_val_alone_meets_the_test_split(cli, command):
 
 
 @pytest.mark.slow
-def test_on_a_cluster_the_same_command_submits_each_stage_once(cli, command, monkeypatch):
-    Path("bin").mkdir()
-    for name, output in (("sbatch", "77"), ("squeue", "")):
-        Path("bin", name).write_text(f"#!/bin/sh\necho {output}\n")
-        Path("bin", name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
+def test_on_a_cluster_the_same_command_submits_each_stage_once(cli, command, slurm):
+    slurm("squeue", "echo")
     command += ["cluster=slurm_cpu", "trainer.max_steps=1", "only=[tuned]", "rerun=[tuned]"]
 
     def worked_off():

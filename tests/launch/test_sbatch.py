@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,24 +11,6 @@ from compvqa.sources.cache.entries import entries
 from helpers import SMALL, on_root
 
 JOB = ["gqa_lxmert_sups", *SMALL, "cluster=slurm_cpu", "trainer.max_steps=2"]
-
-
-@pytest.fixture
-def slurm(tmp_path, monkeypatch):
-    """Installs commands that note their arguments in `calls`."""
-    (tmp_path / "bin").mkdir()
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "calls").touch()
-
-    def install(name, body):
-        (tmp_path / "bin" / name).write_text(f'#!/bin/bash\necho "{name} $*" >> {tmp_path}/calls\n{body}\n')
-        (tmp_path / "bin" / name).chmod(0o755)
-
-    install("sbatch", "echo 77")
-    install("scontrol", 'echo "NodeAddr=127.0.0.1 Reason=$REASON"')
-    return install
 
 
 def run_job(folder, **variables):

@@ -1,5 +1,4 @@
 import csv
-import os
 import shlex
 import sys
 from pathlib import Path
@@ -129,12 +128,8 @@ def test_a_grid_is_run_its_plugin_edited_and_one_variant_rerun(cli, project):
 
 
 @pytest.mark.slow
-def test_a_rerun_goes_through_an_array_and_the_same_command_sees_it_to_its_end(cli, project, monkeypatch):
-    Path("bin").mkdir()
-    for name, output in (("sbatch", "77"), ("squeue", "$QUEUED")):
-        Path("bin", name).write_text(f"#!/bin/sh\necho {output}\n")
-        Path("bin", name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{project}/bin{os.pathsep}{os.environ['PATH']}")
+def test_a_rerun_goes_through_an_array_and_the_same_command_sees_it_to_its_end(cli, project, slurm, monkeypatch):
+    slurm("squeue", "echo $QUEUED")
     plugin = Path("queued_loss.py")
     plugin.write_text(PLUGIN)
     Path("mine.yaml").write_text(
