@@ -189,7 +189,12 @@ class Blip(HubBackbone):
         self, layout: Layout, allowed: Tensor, keys: Tensor, values: Tensor, attention: Any, states: Tensor
     ) -> Tensor:
         queries = layout.by_head(attention.query(states), self._heads)
-        return layout.attend(queries, keys, values, allowed, self._dropout(attention))
+        if queries.device.type != "cpu":
+            return layout.attend(queries, keys, values, allowed, self._dropout(attention))
+        # On sequences this short, a CPU's kernel takes several times as long in half precision.
+        with torch.autocast("cpu", enabled=False):
+            mixed = layout.attend(queries.float(), keys.float(), values.float(), allowed, self._dropout(attention))
+        return mixed.to(queries.dtype)
 
     def _dropout(self, attention: Any) -> float:
         return attention.dropout.p if self.training else 0.0
@@ -200,7 +205,7 @@ class Blip(HubBackbone):
     def _to_photo(self, layout: Layout, image: Encoding) -> Attend:
         """Attention from the question's packed states to its photo. Rows that share a photo share its keys and values.
 
-        A CPU is fastest when it takes one question at a time, with no copy of the photo's states for each.
+        A CPU is fastest when it takes one photo at a time, with no copy of its states for each question.
         """
         first_rows, places = image.distinct_rows()
         photos = image.states[first_rows]
@@ -221,7 +226,7 @@ class Blip(HubBackbone):
                 return in_one_batch(attention, states)
             if has_few_words:
                 return _through_the_queries(attention, states, counts, [each_photo[owner] for owner in owners])
-            return _question_by_question(attention, states, counts, photos, owners)
+            return _photo_by_photo(attention, states, counts, photos, owners)
 
         return on_a_cpu
 
@@ -241,17 +246,28 @@ def _keys_and_values_of_photos(attention: Any, photos: Tensor) -> tuple[Tensor, 
     return keys, values
 
 
-def _question_by_question(
-    attention: Any, states: Tensor, counts: list[int], photos: Tensor, owners: list[int]
-) -> Tensor:
-    """[N, d]. Question i has `counts[i]` of the packed `states`, and attends to `photos[owners[i]]`."""
+def _photo_by_photo(attention: Any, states: Tensor, counts: list[int], photos: Tensor, owners: list[int]) -> Tensor:
+    """[N, d]. Question i has `counts[i]` of the packed `states`, and attends to `photos[owners[i]]`.
+
+    No token sees another here, so neighbouring questions about one photo are taken as one.
+    """
     keys, values = _keys_and_values_of_photos(attention, photos)
     queries = attention.query(states).unflatten(1, (attention.num_attention_heads, -1)).transpose(0, 1)
+    photo_of_token = torch.tensor(owners).repeat_interleave(torch.tensor(counts))
+    in_turn, lengths = photo_of_token.unique_consecutive(return_counts=True)
     mixed = [
-        F.scaled_dot_product_attention(own[None], keys[owner, None], values[owner, None])[0]
-        for own, owner in zip(queries.split(counts, dim=1), owners, strict=True)
+        _unmasked_attention(own, keys[owner], values[owner])
+        for own, owner in zip(queries.split(lengths.tolist(), dim=1), in_turn.tolist(), strict=True)
     ]
     return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1)
+
+
+def _unmasked_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """[H, n, d / H], on a CPU. Its fused kernel is the faster in float32, and the slower in bfloat16."""
+    if queries.dtype != torch.bfloat16:
+        return F.scaled_dot_product_attention(queries[None], keys[None], values[None])[0]
+    scores = (queries * queries.shape[2] ** -0.5) @ keys.contiguous().mT
+    return scores.softmax(dim=2) @ values.contiguous()
 
 
 def _through_the_queries(attention: Any, states: Tensor, counts: list[int], photos: Sequence[Tensor]) -> Tensor:

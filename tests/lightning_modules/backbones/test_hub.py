@@ -193,14 +193,18 @@ def test_half_precision_weights_train_float32_adapters(family, folder_of):
     assert len(backbone.answer(fused)) == len(QUESTIONS)
 
 
-def test_blips_two_ways_to_attend_to_the_photo_agree(folder_of):
-    backbone = built(folder_of("blip"))
-    regions = regions_of(backbone, PHOTOS[:1] * 8)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
+@torch.no_grad()
+def test_blips_two_ways_to_attend_to_the_photo_agree(dtype, tolerance, folder_of):
+    backbone = built(folder_of("blip"), dtype=dtype)
+    numbers = torch.tensor([1, 1, 1, 0, 0, 1, 0, 0])  # neighbours share a pass, and each photo comes back
+    regions = regions_of(backbone, [PHOTOS[number] for number in numbers])
     tokens = backbone.tokeniser(QUESTIONS * 2)
     through_the_queries = backbone(tokens, regions).words
-    with torch.no_grad():
-        with_shared_keys = backbone.forward_by_photo(tokens, regions, torch.zeros(8, dtype=torch.long)).words
-    torch.testing.assert_close(with_shared_keys, through_the_queries, rtol=1e-4, atol=1e-4)
+    with_shared_keys = backbone.forward_by_photo(tokens, regions, numbers).words
+    torch.testing.assert_close(with_shared_keys, through_the_queries, rtol=0, atol=tolerance)
+    other_photos = backbone(tokens, regions.take(torch.arange(8).flip(0))).words
+    assert (other_photos - through_the_queries).abs().max() > 3 * tolerance
 
 
 def rows_through(module):
