@@ -48,22 +48,34 @@ class _Reckoning:
         """The size of a number that a linear layer gives."""
         return 2 if self.is_mixed else self.stored
 
-    def trained(self) -> int:
+    def footprint(self, regions: int, width: int, **activations: float) -> Footprint:
+        """`activations` are the fields that do depend on it."""
+        return Footprint(
+            weights=self._weights(),
+            trained=self._trained(),
+            loading=self._loading(),
+            regions=regions,
+            encoding=4 * regions * width,
+            per_step=self._passing_weights(),
+            **activations,
+        )
+
+    def _trained(self) -> int:
         if self.settings.lora is None:
             return _count(self.model if self.settings.trains_image_encoder else self.language)
         sides = sum(each.in_features + each.out_features for layer in self.layers for each in self._adapted(layer))
         return self.settings.lora.get("r", 8) * sides
 
-    def weights(self) -> float:
+    def _weights(self) -> float:
         published, size = _count(self.model), _size(self.settings.weights_dtype)
         if self.settings.lora is None:
-            return published * size + self.trained() * (4 - size)
+            return published * size + self._trained() * (4 - size)
         quantised = self._in_linear_layers() if self.settings.quantise else 0
-        return (published - quantised) * size + quantised * _NF4 + self.trained() * 4
+        return (published - quantised) * size + quantised * _NF4 + self._trained() * 4
 
-    def loading(self) -> float:
+    def _loading(self) -> float:
         """Weights are quantised, or turned to float32, only once they are loaded."""
-        return max(self.weights(), _count(self.model) * _size(self.settings.weights_dtype))
+        return max(self._weights(), _count(self.model) * _size(self.settings.weights_dtype))
 
     def weight_copies(self) -> float:
         """What one call of the layers keeps of weights that autocast converts."""
@@ -71,7 +83,7 @@ class _Reckoning:
             return 0
         return self._in_linear_layers() * self.computed
 
-    def passing_weights(self) -> float:
+    def _passing_weights(self) -> float:
         """A layer's weights as they are converted or unpacked, and the largest gradient before it is added up."""
         is_converted = self.stored != self.computed or self.settings.quantise
         layer = self._in_linear_layers() / len(self.layers) * self.computed if is_converted else 0
@@ -171,13 +183,9 @@ def decoder_footprint(settings: HubSettings, sizes: Sizes, is_mixed: bool) -> Fo
         per_question += per_photo
         per_photo = 0
 
-    return Footprint(
-        weights=reckoning.weights(),
-        trained=reckoning.trained(),
-        loading=reckoning.loading(),
-        regions=regions,
-        encoding=4 * regions * width,
-        per_step=reckoning.passing_weights(),
+    return reckoning.footprint(
+        regions,
+        width,
         per_pass=3 * reckoning.weight_copies(),  # for the photo, the question and the answer
         per_row=per_row,
         per_question=per_question,
@@ -205,13 +213,9 @@ def blip_footprint(settings: HubSettings, sizes: Sizes, is_mixed: bool) -> Footp
     photo = regions * width * computed
     question_layer = (sizes.question_tokens + sizes.answer_tokens) * position + 2 * photo
     kept_layers = 1 if settings.activation_checkpointing else depth
-    return Footprint(
-        weights=reckoning.weights(),
-        trained=reckoning.trained(),
-        loading=reckoning.loading(),
-        regions=regions,
-        encoding=4 * regions * width,
-        per_step=reckoning.passing_weights(),
+    return reckoning.footprint(
+        regions,
+        width,
         per_pass=reckoning.weight_copies(),
         per_row=4 * photo,
         per_question=kept_layers * question_layer + sizes.answer_tokens * text.vocab_size * 8,

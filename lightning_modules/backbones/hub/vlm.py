@@ -4,9 +4,8 @@ An image's regions are the prompt up to the photo's last token: see `PhotoPrefix
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -14,17 +13,12 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from compvqa.datamodules.batches import NO_TOKEN, Regions, Tokens
 from compvqa.lightning_modules.backbone import Blueprint
 from compvqa.lightning_modules.backbones.common.packing import sees_own_answer
-from compvqa.lightning_modules.backbones.hub.backbone import (
-    Encoded,
-    HubBackbone,
-    KeysAndValues,
-    next_tokens,
-)
+from compvqa.lightning_modules.backbones.hub.backbone import Encoded, HubBackbone, next_tokens
+from compvqa.lightning_modules.backbones.hub.decoder_cache import Cache, Past, attention_mask, checkpointed
 from compvqa.lightning_modules.backbones.hub.decoder_entry import (
     arrangement_of,
     check_config,
@@ -92,7 +86,7 @@ class Vlm(HubBackbone):
         self.choose_what_trains(adaptable, [names[model.get_input_embeddings()]], photo_width)
         if settings.activation_checkpointing:
             for layer in model.get_decoder().layers:
-                layer.forward = partial(_checkpointed, layer)
+                layer.forward = partial(checkpointed, layer)
 
     @classmethod
     def design(cls, settings: Any, corpus: Corpus | None) -> Blueprint:
@@ -228,7 +222,7 @@ class Vlm(HubBackbone):
         extras = {"mask": mask, "position": positions.amax(dim=(0, 2)), "past": past}
         return Fused(words, photo, summary, extras)
 
-    def _run_photos(self, image: Encoding, positions: Tensor, allowed: Tensor, order: Tensor) -> tuple[Tensor, "Past"]:
+    def _run_photos(self, image: Encoding, positions: Tensor, allowed: Tensor, order: Tensor) -> tuple[Tensor, Past]:
         """As `_run`, for the photo's R positions. The rows of one photo share a pass."""
         first_rows, places = image.distinct_rows()
         mask = image.mask[first_rows]
@@ -281,8 +275,8 @@ class Vlm(HubBackbone):
         return self.model.get_input_embeddings()(ids)
 
     def _run(
-        self, inputs: Tensor, positions: Tensor, allowed: Tensor | None, order: Tensor, past: "Past | None" = None
-    ) -> tuple[Tensor, "Past"]:
+        self, inputs: Tensor, positions: Tensor, allowed: Tensor | None, order: Tensor, past: Past | None = None
+    ) -> tuple[Tensor, Past]:
         """The language model on `inputs` [B, n, d], which follow the `past`.
 
         Args:
@@ -294,8 +288,8 @@ class Vlm(HubBackbone):
             The states [B, n, d], and the keys and values of all S positions.
         """
         decoder = self.model.get_decoder()
-        cache = _Cache(past or Past())
-        mask = None if allowed is None else _attention_mask(decoder.config, allowed, order, inputs.dtype)
+        cache = Cache(past or Past())
+        mask = None if allowed is None else attention_mask(decoder.config, allowed, order, inputs.dtype)
         outputs = decoder(
             inputs_embeds=inputs,
             attention_mask=mask,
@@ -304,91 +298,3 @@ class Vlm(HubBackbone):
             use_cache=True,
         )
         return outputs.last_hidden_state, cache.extended()
-
-
-def _attention_mask(config: Any, allowed: Tensor, order: Tensor, dtype: torch.dtype) -> Tensor | dict[str, Tensor]:
-    """[B, 1, n, S] to add to attention's logits. A decoder that names kinds of layer may need one for each kind."""
-
-    def additive(pattern: Tensor) -> Tensor:
-        return torch.where(pattern, 0, -torch.inf).to(dtype)[:, None]
-
-    kinds = getattr(config, "layer_types", None)
-    window = getattr(config, "sliding_window", None)
-    if not window or (kinds and "sliding_attention" not in kinds):
-        return additive(allowed)
-    distances = order[:, -allowed.shape[1] :, None] - order[:, None]
-    sliding = additive(allowed & (distances < window))
-    if not kinds:
-        return sliding
-    return {"full_attention": additive(allowed), "sliding_attention": sliding}
-
-
-@dataclass(frozen=True)
-class Past:
-    """The keys and values of the positions so far. Like a tensor, it is indexed by rows.
-
-    A photo's are kept once. Each layer copies them for the rows when it attends, so that in evaluation, and under
-    activation checkpointing, no more than one layer's copies are alive.
-    """
-
-    photos: KeysAndValues | None = None  # of the P distinct photos' positions
-    places: Tensor | EllipsisType = ...  # [B], each row's photo; by default each has its own
-    own: KeysAndValues | None = None  # of each row's later positions
-
-    def __getitem__(self, rows: Any) -> "Past":
-        own = self.own[rows] if self.own else None
-        if self.photos is None:
-            return Past(own=own)
-        keys, _ = self.photos.layers[0]
-        places = torch.arange(len(keys), device=keys.device)[self.places]
-        return Past(self.photos, places[rows], own)
-
-    def photos_alone(self) -> "Past":
-        return replace(self, own=None)
-
-
-class _Cache:
-    """What the decoder needs of transformers' cache. It never changes the past, so a layer can run again."""
-
-    def __init__(self, past: Past) -> None:
-        self._past = past
-        self._own: dict[int, tuple[Tensor, Tensor]] = {}  # by layer
-
-    def update(self, keys: Tensor, values: Tensor, layer: int, *others: Any, **named: Any) -> tuple[Tensor, Tensor]:
-        past = self._past
-        if past.own:
-            earlier_keys, earlier_values = past.own.layers[layer]
-            keys = torch.cat([earlier_keys, keys], dim=2)
-            values = torch.cat([earlier_values, values], dim=2)
-        self._own[layer] = keys, values
-        if past.photos:
-            photo_keys, photo_values = past.photos.layers[layer]
-            keys = torch.cat([_of_rows(photo_keys, past.places), keys], dim=2)
-            values = torch.cat([_of_rows(photo_values, past.places), values], dim=2)
-        return keys, values
-
-    def get_seq_length(self, layer: int = 0) -> int:
-        return sum(part.layers[0][0].shape[2] for part in (self._past.photos, self._past.own) if part)
-
-    get_query_offset = get_seq_length
-
-    def get_mask_sizes(self, queries: int, layer: int) -> tuple[int, int]:
-        """How many keys there will be, and the place of the first."""
-        return self.get_seq_length() + queries, 0
-
-    def extended(self) -> Past:
-        """The past, and after it what the layers have added."""
-        return replace(self._past, own=KeysAndValues([self._own[layer] for layer in sorted(self._own)]))
-
-
-def _of_rows(tensor: Tensor, places: Tensor | EllipsisType) -> Tensor:
-    """`tensor[places]`, whose backward pass would be several times slower on a CPU."""
-    return tensor.index_select(0, places) if isinstance(places, Tensor) else tensor
-
-
-def _checkpointed(layer: nn.Module, *inputs: Any, **named: Any) -> Any:
-    """A layer's pass, which the backward pass computes again. transformers' own switch would take the cache away."""
-    forward = partial(type(layer).forward, layer, **named)
-    if torch.is_grad_enabled():
-        return checkpoint(forward, *inputs, use_reentrant=False)
-    return forward(*inputs)
