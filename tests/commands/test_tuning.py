@@ -79,7 +79,7 @@ def test_the_best_on_val_alone_meets_the_test_split(cli, command):
     plan = json.loads(Path("s/tuning/sweep.json").read_text())
     Path("s/tuning/sweep.json").write_text(json.dumps({**plan, "best_by": ["val", "negation inconsistent"]}))
     scores = [(each["val"]["accuracy"] - each["probes"]["negation"]["inconsistent"]) / 2 for each in (slow, fast)]
-    assert f"val, negation inconsistent of {max(scores):.2f}" in " ".join(cli("compare", "s/tuning")[1].split())
+    assert f"{max(scores):.2f} (from val, negation inconsistent)" in " ".join(cli("compare", "s/tuning")[1].split())
 
 
 @pytest.mark.slow

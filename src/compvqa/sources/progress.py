@@ -40,8 +40,8 @@ def notice(message: str) -> None:
         return
     if sys.stderr.isatty():
         tqdm.write(message, file=sys.stderr)
-    else:
-        print(message, file=sys.stderr, flush=True)
+    else:  # in one write, or two threads' notices would share a line
+        print(f"{message}\n", end="", file=sys.stderr, flush=True)
 
 
 def readable_time(seconds: float) -> str:

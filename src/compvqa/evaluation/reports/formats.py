@@ -65,7 +65,7 @@ def _gain(cell: Cell | None) -> str:
         low, high = math.floor(100 * low) / 100, math.ceil(100 * high) / 100
     covers_all_chance = gain.seeds > 1 or cell.seeds is None
     star = "*" if covers_all_chance and not gain.low <= 0 <= gain.high else ""
-    return f"{gain.mean:+.2f} [{low:+.2f}, {high:+.2f}]{star}"
+    return f"{gain.mean:+z.2f} [{low:+.2f}, {high:+.2f}]{star}"
 
 
 def _figure(value: float | None) -> str:

@@ -100,7 +100,7 @@ def best_on_val(runs: Sequence[FinishedRun]) -> tuple[list[str], list[str]]:
         means = {variant: np.mean([by_seed[seed] for seed in seeds]) for variant, by_seed in scores.items()}
         top = max(means.values())
         winner, *tied = [variant for variant, mean in means.items() if np.isclose(mean, top)]
-        note = f"The best of {grid} on val is {winner}, with {_criterion(choosing[0].best_by)} of {top:.2f}"
+        note = f"The best of {grid} on val is {winner}, with {_described(top, choosing[0].best_by)}"
         if any(len(by_seed) > len(seeds) for by_seed in scores.values()):
             note += " over the seeds that all of it has"
         if tied:
@@ -142,8 +142,10 @@ def _obstacle_in_columns(run: FinishedRun) -> str | None:
     return None
 
 
-def _criterion(columns: Sequence[str]) -> str:
-    return "an accuracy" if list(columns) == [VAL] else f"a score by {', '.join(columns)}"
+def _described(score: float, columns: Sequence[str]) -> str:
+    if list(columns) == [VAL]:
+        return f"an accuracy of {score:.2f}"
+    return f"a score of {score:.2f} (from {', '.join(columns)})"
 
 
 def _val_scores(runs: Sequence[FinishedRun]) -> dict[str, dict[int, float]]:
