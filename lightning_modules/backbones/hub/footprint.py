@@ -49,7 +49,7 @@ class _Reckoning:
         return 2 if self.is_mixed else self.stored
 
     def footprint(self, regions: int, width: int, **activations: float) -> Footprint:
-        """`activations` are the fields that do depend on it."""
+        """`activations` are the fields that depend on the kind of model."""
         return Footprint(
             weights=self._weights(),
             trained=self._trained(),
