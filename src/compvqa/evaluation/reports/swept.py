@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +98,7 @@ def best_on_val(runs: Sequence[FinishedRun]) -> tuple[list[str], list[str]]:
         if not seeds:
             notes.append(f"No best of {grid} is named, since no seed is finished for all of it.")
             continue
-        means = {variant: np.mean([by_seed[seed] for seed in seeds]) for variant, by_seed in scores.items()}
+        means = {variant: fmean(by_seed[seed] for seed in seeds) for variant, by_seed in scores.items()}
         top = max(means.values())
         winner, *tied = [variant for variant, mean in means.items() if np.isclose(mean, top)]
         note = f"The best of {grid} on val is {winner}, with {_described(top, choosing[0].best_by)}"
@@ -152,7 +153,7 @@ def _val_scores(runs: Sequence[FinishedRun]) -> dict[str, dict[int, float]]:
     """By variant and seed."""
     scores: dict[str, dict[int, float]] = defaultdict(dict)
     for run in runs:
-        scores[run.variant][run.seed] = float(np.mean([_merit(run, name) for name in run.best_by]))
+        scores[run.variant][run.seed] = fmean(_merit(run, name) for name in run.best_by)
     return scores
 
 
@@ -161,7 +162,7 @@ def _merit(run: FinishedRun, name: str) -> float:
     if name == VAL:
         return run.metrics[VAL]["accuracy"]
     column = next(column for column in run.columns if column.name == name)
-    figure = float(np.mean([np.nanmean(part.scores) for part in column.parts]))
+    figure = fmean(np.nanmean(part.scores) for part in column.parts)
     return -figure if column.parts[0].lower_is_better else figure
 
 
