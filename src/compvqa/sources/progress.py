@@ -24,7 +24,7 @@ class _LineBar(tqdm):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
-            print(self, file=sys.stderr, flush=True)
+            _write_line(str(self))
 
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> "tqdm[Any]":
@@ -40,8 +40,13 @@ def notice(message: str) -> None:
         return
     if sys.stderr.isatty():
         tqdm.write(message, file=sys.stderr)
-    else:  # in one write, or two threads' notices would share a line
-        print(f"{message}\n", end="", file=sys.stderr, flush=True)
+    else:
+        _write_line(message)
+
+
+def _write_line(text: str) -> None:
+    """In one write, or two threads' texts would share a line."""
+    print(f"{text}\n", end="", file=sys.stderr, flush=True)
 
 
 def readable_time(seconds: float) -> str:
