@@ -102,6 +102,7 @@ def test_a_users_yaml_builds_on_parts_and_outranks_its_preset(tmp_path):
         ("parts: [mine.yaml]", "one of its own parts"),
         ("seed: 1\nseed: 2", "duplicate key"),
         ("data:\n\tname: gqa", "not valid YAML"),
+        ("name:\u00a0mine\nseed: 1", "Line 2 is 'seed: 1'"),
         ("- seed", "key: value"),
         ("parts: [gqa]", "backbone must be set"),
     ],

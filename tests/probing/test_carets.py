@@ -50,8 +50,9 @@ def test_a_checkout_is_judged_by_each_test_s_rule(tmp_path, rule, verdicts):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ("tests: [", "not a configuration of CARETS"),
-        ("", "not a configuration of CARETS"),
+        ("tests: [", "not valid YAML"),
+        ("tests:\n\tsome: {}", r"Line 2 is '\\tsome"),
+        ("", "not a configuration of CARETS: tests must be set"),
         ("tests: {some: {files: [one_test.json]}}", "tests"),
         (CONFIG.format("other"), "`eval_type` of some is 'other'"),
         (CONFIG.format("invariance").replace("one_test", "two_test"), "none of the files"),

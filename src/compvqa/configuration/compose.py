@@ -18,6 +18,7 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from compvqa.configuration.keys import with_texts
 from compvqa.sources.errors import UserError, first_line, suggestion
+from compvqa.sources.settings import yaml_problem
 
 SHIPPED = Path(str(files("compvqa.experiments")))
 _SUFFIXES = (".yaml", ".yml")
@@ -205,7 +206,7 @@ def read_yaml(path: Path, literal: bool = False) -> DictConfig:
     except yaml.reader.ReaderError as error:
         raise UserError(f"{path} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {_describe(error, text)}") from error
+        raise UserError(f"{path} is not valid YAML: {yaml_problem(error, text)}") from error
     except RecursionError as error:  # through a chain of aliases
         raise UserError(f"{path} nests more than {MAX_DEPTH} levels deep.") from error
     except (OmegaConfBaseException, OSError, ValueError) as error:
@@ -213,16 +214,6 @@ def read_yaml(path: Path, literal: bool = False) -> DictConfig:
     if not isinstance(values, DictConfig):
         raise UserError(f"{path} should hold `key: value` lines.")
     return values
-
-
-def _describe(error: yaml.MarkedYAMLError, text: bytes) -> str:
-    """The line is quoted so that a tab or a no-break space shows."""
-    problem = " ".join(filter(None, [error.context, str(error.problem).partition(". See ")[0]]))
-    mark = error.context_mark if isinstance(error, yaml.scanner.ScannerError) else error.problem_mark
-    lines = text.decode(errors="replace").splitlines()
-    if mark is None or mark.line >= len(lines):
-        return f"{problem}."
-    return f"{problem}. Line {mark.line + 1} is {lines[mark.line]!r:.200}."
 
 
 def _checked(content: bytes, source: str, literal: bool = False) -> bytes:

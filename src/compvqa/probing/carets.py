@@ -17,7 +17,7 @@ from compvqa.sources.errors import UserError, first_line, some_of
 from compvqa.sources.io.files import find_file, read_lines
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.table import QuestionTable
-from compvqa.sources.settings import Settings, Text, validated
+from compvqa.sources.settings import Settings, Text, validated, yaml_problem
 
 _CONFIGS = ("configs/default.yml", "default.yml")  # in the authors' checkout, or beside the questions
 _PARTS_OF_AN_ID = 3  # an original's id, joined by "-"; its partner's id adds a fourth
@@ -192,8 +192,11 @@ def _suite_in(paths: Sequence[Path]) -> _Suite | None:
 
 
 def _read_config(path: Path) -> _Config:
+    text = "\n".join(read_lines(path))
     try:
-        config = validated(_Config, yaml.safe_load("\n".join(read_lines(path))))
+        config = validated(_Config, yaml.safe_load(text) or {})
+    except yaml.MarkedYAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {yaml_problem(error, text.encode())}") from error
     except (yaml.YAMLError, UserError) as error:
         raise UserError(f"{path} is not a configuration of CARETS: {first_line(error)}") from error
     for title, test in config.tests.items():
