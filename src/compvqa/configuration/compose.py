@@ -18,7 +18,7 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from compvqa.configuration.keys import with_texts
 from compvqa.sources.errors import UserError, first_line, suggestion
-from compvqa.sources.settings import yaml_problem
+from compvqa.sources.io.yaml_errors import invalid_yaml
 
 SHIPPED = Path(str(files("compvqa.experiments")))
 _SUFFIXES = (".yaml", ".yml")
@@ -206,7 +206,7 @@ def read_yaml(path: Path, literal: bool = False) -> DictConfig:
     except yaml.reader.ReaderError as error:
         raise UserError(f"{path} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {yaml_problem(error, text)}") from error
+        raise invalid_yaml(path, text, error) from error
     except RecursionError as error:  # through a chain of aliases
         raise UserError(f"{path} nests more than {MAX_DEPTH} levels deep.") from error
     except (OmegaConfBaseException, OSError, ValueError) as error:

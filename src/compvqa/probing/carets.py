@@ -15,9 +15,10 @@ from compvqa.probing.scoring import Judged, figures_by_probe, judge
 from compvqa.sources.datasets.gqa import read_gqa
 from compvqa.sources.errors import UserError, first_line, some_of
 from compvqa.sources.io.files import find_file, read_lines
+from compvqa.sources.io.yaml_errors import invalid_yaml
 from compvqa.sources.questions.question import Question
 from compvqa.sources.questions.table import QuestionTable
-from compvqa.sources.settings import Settings, Text, validated, yaml_problem
+from compvqa.sources.settings import Settings, Text, validated
 
 _CONFIGS = ("configs/default.yml", "default.yml")  # in the authors' checkout, or beside the questions
 _PARTS_OF_AN_ID = 3  # an original's id, joined by "-"; its partner's id adds a fourth
@@ -196,7 +197,7 @@ def _read_config(path: Path) -> _Config:
     try:
         config = validated(_Config, yaml.safe_load(text) or {})
     except yaml.MarkedYAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {yaml_problem(error, text.encode())}") from error
+        raise invalid_yaml(path, text.encode(), error) from error
     except (yaml.YAMLError, UserError) as error:
         raise UserError(f"{path} is not a configuration of CARETS: {first_line(error)}") from error
     for title, test in config.tests.items():

@@ -8,7 +8,6 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any, TypeVar, get_args
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 from pydantic.fields import FieldInfo
 
@@ -149,15 +148,3 @@ def _nearest(root: type[BaseModel], parent: type[BaseModel], path: list[str], pr
     if close := get_close_matches(path[-1], list(_fields(parent)), n=1, cutoff=0.5):
         return f"Did you mean '{start}{'.'.join([*path[:-1], close[0]])}'?"
     return suggestion(path[-1], _fields(parent))
-
-
-def yaml_problem(error: yaml.MarkedYAMLError, text: bytes) -> str:
-    """The line is quoted so that a tab or a no-break space shows."""
-    problem = " ".join(filter(None, [error.context, str(error.problem).partition(". See ")[0]]))
-    mark = error.problem_mark
-    if isinstance(error, yaml.scanner.ScannerError) and error.context_mark is not None:
-        mark = error.context_mark  # where the token began
-    lines = text.decode(errors="replace").splitlines()
-    if mark is None or mark.line >= len(lines):
-        return f"{problem}."
-    return f"{problem}. Line {mark.line + 1} is {lines[mark.line]!r:.200}."
